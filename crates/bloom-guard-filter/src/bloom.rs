@@ -1,0 +1,118 @@
+use std::{fmt, hint::black_box};
+
+use crate::{
+    SizeError, Sizing,
+    block::{self, Block},
+    hash::{KeyHash, random_seed},
+    sizing::reserve,
+};
+
+/// Bulk inserts fetch this many blocks at once, so that their cache misses overlap.
+const BATCH: usize = 32;
+
+/// A lock-free Bloom filter that keeps each key's bits in one cache line (two, at rates below
+/// 0.01%).
+///
+/// Any number of threads may insert and look up at once. A lookup finds every key whose insert
+/// *happened before* it, such as on the same thread or before a message on a channel.
+pub struct BloomFilter {
+    pub(crate) blocks: Box<[Block]>,
+    pub(crate) sizing: Sizing,
+    pub(crate) seed: u64,
+}
+
+impl BloomFilter {
+    /// An empty filter with a random seed.
+    pub fn new(sizing: Sizing) -> Result<Self, SizeError> {
+        Self::with_seed(sizing, random_seed())
+    }
+
+    /// An empty filter whose false positives are repeatable, also for whoever knows the seed.
+    pub fn with_seed(sizing: Sizing, seed: u64) -> Result<Self, SizeError> {
+        let mut blocks = reserve(sizing.blocks)?;
+        blocks.resize_with(sizing.blocks as usize, Block::default);
+        Ok(Self { blocks: blocks.into(), sizing, seed })
+    }
+
+    /// Adds a key.
+    #[inline]
+    pub fn insert(&self, key: impl AsRef<[u8]>) {
+        let hash = KeyHash::new(key.as_ref(), self.seed);
+        self.block(hash).insert(hash);
+        if self.sizing.two_blocks_per_key {
+            self.block(hash.next()).insert(hash.next());
+        }
+    }
+
+    /// `false` if the key was never inserted. `true` if it was, or is a false positive.
+    #[inline]
+    pub fn contains(&self, key: impl AsRef<[u8]>) -> bool {
+        let hash = KeyHash::new(key.as_ref(), self.seed);
+        self.block(hash).contains(hash)
+            && (!self.sizing.two_blocks_per_key || self.block(hash.next()).contains(hash.next()))
+    }
+
+    /// The dimensions that the filter was made with.
+    pub fn sizing(&self) -> Sizing {
+        self.sizing
+    }
+
+    /// The share of bits that are set. This reads the whole filter.
+    pub fn fill(&self) -> f64 {
+        self.mean_over_blocks(|fills| fills.iter().sum::<f64>() / block::WORDS as f64)
+    }
+
+    /// The chance that an absent key passes, from the bits that are set. This reads the whole
+    /// filter; [`Sizing::rate_at`] is instant if you know the number of keys.
+    pub fn estimated_rate(&self) -> f64 {
+        self.mean_over_blocks(|fills| fills.iter().product())
+            .powi(self.sizing.blocks_per_key() as i32)
+    }
+
+    fn mean_over_blocks(&self, of_word_fills: impl Fn([f64; block::WORDS]) -> f64) -> f64 {
+        let word_fills = |block: &Block| block.words().map(|w| f64::from(w.count_ones()) / 64.0);
+        let sum: f64 = self.blocks.iter().map(word_fills).map(of_word_fills).sum();
+        sum / self.blocks.len() as f64
+    }
+
+    #[inline]
+    fn block(&self, hash: KeyHash) -> &Block {
+        &self.blocks[hash.index(self.blocks.len())]
+    }
+
+    fn insert_batch(&mut self, hashes: &[KeyHash]) {
+        black_box(hashes.iter().fold(0, |sum, &hash| sum ^ self.block(hash).touch()));
+        for &hash in hashes {
+            self.blocks[hash.index(self.blocks.len())].insert_unshared(hash);
+        }
+    }
+}
+
+/// Bulk insert. It needs no atomic writes, so it is several times as fast as
+/// [`insert`](BloomFilter::insert).
+impl<K: AsRef<[u8]>> Extend<K> for BloomFilter {
+    fn extend<I: IntoIterator<Item = K>>(&mut self, keys: I) {
+        let mut batch = [KeyHash::default(); BATCH];
+        let mut len = 0;
+        for key in keys {
+            let hash = KeyHash::new(key.as_ref(), self.seed);
+            batch[len] = hash;
+            len += 1;
+            if self.sizing.two_blocks_per_key {
+                batch[len] = hash.next();
+                len += 1;
+            }
+            if len == BATCH {
+                self.insert_batch(&batch);
+                len = 0;
+            }
+        }
+        self.insert_batch(&batch[..len]);
+    }
+}
+
+impl fmt::Debug for BloomFilter {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("BloomFilter").field("sizing", &self.sizing).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,28 @@
+//! Bloom filters: sets that answer "certainly absent" or "maybe present" in a few bits a key.
+//!
+//! - [`BloomFilter`] is lock-free, reads one cache line per lookup, and can be saved and reopened.
+//! - [`CountingFilter`] is larger and single-threaded, and can remove keys.
+//!
+//! ```
+//! use bloom_guard_filter::{BloomFilter, Sizing};
+//!
+//! let seen = BloomFilter::new(Sizing::new(1_000_000, 0.001)?)?;
+//! seen.insert("https://example.com/");
+//! assert!(seen.contains("https://example.com/"));
+//! # Ok::<(), bloom_guard_filter::SizeError>(())
+//! ```
+//!
+//! Keys are bytes. Give numbers a fixed byte order, such as [`u64::to_le_bytes`], so that a saved
+//! filter means the same on every machine.
+
+mod block;
+mod bloom;
+mod counting;
+mod format;
+mod hash;
+mod sizing;
+
+pub use bloom::BloomFilter;
+pub use counting::CountingFilter;
+pub use format::ReadError;
+pub use sizing::{ClassicSizing, SizeError, Sizing};
