@@ -1,0 +1,54 @@
+//! An entry as bytes: its generation in 16 hex digits, a letter for its kind, and a payload.
+
+use std::io::Write;
+
+use serde::{Serialize, de::DeserializeOwned};
+
+use super::store::Generation;
+
+const VALUE: u8 = b'v';
+const PLACEHOLDER: u8 = b'p';
+const LEASE: u8 = b'l';
+/// A larger value would hold up everyone else on the connection.
+const MAX_BYTES: usize = 1 << 20;
+
+pub(super) enum Entry<V> {
+    Value(V),
+    Placeholder,
+    Lease,
+}
+
+/// `None` for an entry of another generation, or one that does not decode. Both are misses.
+pub(super) fn decode<V: DeserializeOwned>(bytes: &[u8], current: Generation) -> Option<Entry<V>> {
+    let (generation, rest) = bytes.split_at_checked(16)?;
+    if u64::from_str_radix(str::from_utf8(generation).ok()?, 16).ok()? != current.0 {
+        return None;
+    }
+    match rest.split_first()? {
+        (&VALUE, json) => serde_json::from_slice(json).ok().map(Entry::Value),
+        (&PLACEHOLDER, []) => Some(Entry::Placeholder),
+        (&LEASE, _) => Some(Entry::Lease),
+        _ => None,
+    }
+}
+
+/// `None` for a value that can't be cached.
+pub(super) fn value(generation: Generation, value: &impl Serialize) -> Option<Vec<u8>> {
+    let mut bytes = begin(generation, VALUE);
+    serde_json::to_writer(&mut bytes, value).ok()?;
+    (bytes.len() <= MAX_BYTES).then_some(bytes)
+}
+
+pub(super) fn placeholder(generation: Generation) -> Vec<u8> {
+    begin(generation, PLACEHOLDER)
+}
+
+pub(super) fn lease(generation: Generation) -> Vec<u8> {
+    let mut bytes = begin(generation, LEASE);
+    write!(bytes, "{:032x}", rand::random::<u128>()).ok();
+    bytes
+}
+
+fn begin(generation: Generation, kind: u8) -> Vec<u8> {
+    format!("{:016x}{}", generation.0, char::from(kind)).into_bytes()
+}

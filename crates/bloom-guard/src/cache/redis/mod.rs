@@ -1,0 +1,210 @@
+//! Redis as a cache. A shard's keys are `PREFIX:{TAG}.stamp`, `PREFIX:{TAG}.cursor` and
+//! `PREFIX:{TAG}:KEY`.
+
+mod server;
+
+use std::{
+    fmt,
+    sync::{Arc, LazyLock},
+    time::Duration,
+};
+
+use arc_swap::ArcSwapOption;
+use async_trait::async_trait;
+use redis::{Script, ScriptInvocation};
+
+use self::server::{Connection, Server};
+use super::store::{Cache, Generation, Shard, Stamp, Store};
+use crate::{
+    Error,
+    source::{Cursor, Position},
+};
+
+/// Hash tags whose slots lie evenly over a cluster, one in each sixteenth.
+const TAGS: [u16; 16] = [18, 249, 72, 223, 19, 2, 64, 222, 265, 34, 404, 155, 264, 22, 219, 48];
+
+static SWAP: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("swap.lua")));
+static MOVE: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("move.lua")));
+
+/// A cache in Redis or Valkey, which all replicas share.
+///
+/// The prefix names one guard and one version of its value. Change it whenever the value's type or
+/// the loader's query changes; both versions then stay right during a rolling deploy.
+///
+/// ```
+/// let cache = bloom_guard::RedisCache::new("redis://:password@127.0.0.1:6379/0", "products:v1")?;
+/// # Ok::<(), bloom_guard::Error>(())
+/// ```
+pub struct RedisCache {
+    server: Server,
+    /// What each shard's keys begin with.
+    stems: Vec<String>,
+    connection: ArcSwapOption<Connection>,
+}
+
+impl RedisCache {
+    /// A single node. This only reads the URL; the read-through connects.
+    pub fn new(url: &str, prefix: &str) -> Result<Self, Error> {
+        Ok(Self::on(Server::single(url)?, prefix, 1))
+    }
+
+    /// Whichever node the sentinels call primary. `primary` is a URL with the service's name in
+    /// place of a host, and with the data nodes' credentials.
+    ///
+    /// ```
+    /// let sentinels = ["redis://10.0.0.1:26379", "redis://10.0.0.2:26379"];
+    /// bloom_guard::RedisCache::sentinel(sentinels, "redis://:password@mymaster/0", "products:v1")?;
+    /// # Ok::<(), bloom_guard::Error>(())
+    /// ```
+    pub fn sentinel(
+        sentinels: impl IntoIterator<Item = impl AsRef<str>>,
+        primary: &str,
+        prefix: &str,
+    ) -> Result<Self, Error> {
+        Ok(Self::on(Server::sentinel(sentinels, primary)?, prefix, 1))
+    }
+
+    /// A cluster, given some of its nodes. Entries spread over up to 16 of its primaries.
+    #[cfg(feature = "redis-cluster")]
+    pub fn cluster(
+        nodes: impl IntoIterator<Item = impl AsRef<str>>,
+        prefix: &str,
+    ) -> Result<Self, Error> {
+        Ok(Self::on(Server::cluster(nodes)?, prefix, TAGS.len()))
+    }
+
+    /// Trusts the certificates in this PEM text, in place of the system's.
+    #[cfg(feature = "redis-tls")]
+    #[must_use]
+    pub fn root_certificates(mut self, pem: impl Into<Vec<u8>>) -> Self {
+        self.server.root_certificates = Some(pem.into());
+        self
+    }
+
+    fn on(server: Server, prefix: &str, shards: usize) -> Self {
+        // A brace in the prefix would take over the hash tag.
+        let prefix = prefix.replace('%', "%25").replace('{', "%7B").replace('}', "%7D");
+        let stems = TAGS[..shards].iter().map(|tag| format!("{prefix}:{{{tag}}}")).collect();
+        Self { server, stems, connection: ArcSwapOption::empty() }
+    }
+
+    fn connection(&self) -> Result<Connection, Error> {
+        let connection = self.connection.load();
+        connection.as_deref().cloned().ok_or_else(|| Error::unavailable("Redis is not connected"))
+    }
+
+    fn key(&self, shard: Shard, separator: &str, name: &str) -> String {
+        [&self.stems[shard.0], separator, name].concat()
+    }
+
+    /// The stamp and one other key, at the same instant.
+    async fn with_stamp(
+        &self,
+        shard: Shard,
+        key: String,
+    ) -> Result<(Option<Stamp>, Option<Vec<u8>>), Error> {
+        let (stamp, content): (Option<Vec<u8>>, _) = redis::cmd("MGET")
+            .arg(self.key(shard, ".", "stamp"))
+            .arg(key)
+            .query_async(&mut self.connection()?)
+            .await?;
+        Ok((stamp.and_then(|stamp| parse_stamp(&stamp)), content))
+    }
+
+    fn prepare_move(
+        &self,
+        shard: Shard,
+        seen: Option<Generation>,
+        stamp: Stamp,
+        cursor: &Cursor,
+    ) -> ScriptInvocation<'static> {
+        let Stamp { generation, position: Position { lineage, sequence } } = stamp;
+        let mut call = MOVE.prepare_invoke();
+        call.key(&["stamp", "cursor", "probe"].map(|name| self.key(shard, ".", name)))
+            .arg(seen.map(|seen| format!("{:016x}", seen.0)).unwrap_or_default())
+            .arg(format!("{:016x} {lineage:016x} {sequence:016x}", generation.0))
+            .arg(serde_json::json!(cursor).to_string());
+        call
+    }
+}
+
+fn parse_stamp(bytes: &[u8]) -> Option<Stamp> {
+    let mut fields = str::from_utf8(bytes).ok()?.split(' ');
+    let mut next = || u64::from_str_radix(fields.next()?, 16).ok();
+    let generation = Generation(next()?);
+    Some(Stamp { generation, position: Position { lineage: next()?, sequence: next()? } })
+}
+
+impl fmt::Debug for RedisCache {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        // The server's URLs hold passwords.
+        f.debug_struct("RedisCache").field("keys", &self.stems).finish_non_exhaustive()
+    }
+}
+
+impl Cache for RedisCache {}
+
+#[async_trait]
+impl Store for RedisCache {
+    fn shards(&self) -> usize {
+        self.stems.len()
+    }
+
+    async fn connect(&self) -> Result<(), Error> {
+        self.connection.store(Some(Arc::new(self.server.connect().await?)));
+        Ok(())
+    }
+
+    async fn read(
+        &self,
+        shard: Shard,
+        key: &str,
+    ) -> Result<(Option<Stamp>, Option<Vec<u8>>), Error> {
+        self.with_stamp(shard, self.key(shard, ":", key)).await
+    }
+
+    async fn swap(
+        &self,
+        shard: Shard,
+        key: &str,
+        expected: Option<&[u8]>,
+        new: Option<(&[u8], Duration)>,
+    ) -> Result<bool, Error> {
+        let mut call = SWAP.key(self.key(shard, ":", key));
+        call.arg(expected.unwrap_or_default());
+        if let Some((bytes, lifetime)) = new {
+            call.arg(bytes).arg((lifetime.as_millis() as u64).max(1));
+        }
+        Ok(call.invoke_async(&mut self.connection()?).await?)
+    }
+
+    async fn head(&self, shard: Shard) -> Result<(Option<Stamp>, Option<Cursor>), Error> {
+        let (stamp, cursor) = self.with_stamp(shard, self.key(shard, ".", "cursor")).await?;
+        Ok((stamp, cursor.and_then(|json| serde_json::from_slice(&json).ok())))
+    }
+
+    async fn advance(
+        &self,
+        shard: Shard,
+        from: Stamp,
+        to: &Cursor,
+        keys: &[&str],
+    ) -> Result<(), Error> {
+        let mut call = self.prepare_move(shard, Some(from.generation), from.moved_to(to), to);
+        call.arg(from.position.sequence);
+        for key in keys {
+            call.key(self.key(shard, ":", key));
+        }
+        Ok(call.invoke_async(&mut self.connection()?).await?)
+    }
+
+    async fn reset(
+        &self,
+        shard: Shard,
+        seen: Option<Generation>,
+        to: &Cursor,
+    ) -> Result<(), Error> {
+        let call = self.prepare_move(shard, seen, Stamp::new_generation(to), to);
+        Ok(call.invoke_async(&mut self.connection()?).await?)
+    }
+}

@@ -1,0 +1,224 @@
+//! Finding and connecting to Redis: one node, through Sentinel, or a cluster.
+//!
+//! redis-rs's own timeouts and reconnection are off. The cache sets deadlines, and its follower
+//! replaces a connection that fails.
+
+use futures_util::future::select_ok;
+use redis::{
+    AsyncConnectionConfig, Client, Cmd, ConnectionAddr, ConnectionInfo, IntoConnectionInfo,
+    Pipeline, RedisError, RedisFuture, RedisResult, Value,
+    aio::{ConnectionLike, MultiplexedConnection},
+    io::tcp::TcpSettings,
+};
+
+use crate::Error;
+
+pub(super) struct Server {
+    topology: Topology,
+    #[cfg(feature = "redis-tls")]
+    pub root_certificates: Option<Vec<u8>>,
+}
+
+enum Topology {
+    Single(ConnectionInfo),
+    Sentinel {
+        sentinels: Vec<ConnectionInfo>,
+        primary: ConnectionInfo,
+    },
+    #[cfg(feature = "redis-cluster")]
+    Cluster(Vec<ConnectionInfo>),
+}
+
+impl Server {
+    pub fn single(url: &str) -> Result<Self, Error> {
+        Ok(Self::new(Topology::Single(parse(url)?)))
+    }
+
+    pub fn sentinel(
+        sentinels: impl IntoIterator<Item = impl AsRef<str>>,
+        primary: &str,
+    ) -> Result<Self, Error> {
+        Ok(Self::new(Topology::Sentinel {
+            sentinels: parse_all(sentinels)?,
+            primary: parse(primary)?,
+        }))
+    }
+
+    #[cfg(feature = "redis-cluster")]
+    pub fn cluster(nodes: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Self, Error> {
+        Ok(Self::new(Topology::Cluster(parse_all(nodes)?)))
+    }
+
+    fn new(topology: Topology) -> Self {
+        Self {
+            topology,
+            #[cfg(feature = "redis-tls")]
+            root_certificates: None,
+        }
+    }
+
+    pub async fn connect(&self) -> Result<Connection, Error> {
+        match &self.topology {
+            Topology::Single(node) => Ok(Connection::Node(self.node(node.clone()).await?)),
+            Topology::Sentinel { sentinels, primary } => {
+                let attempts = sentinels.iter().map(|s| Box::pin(self.primary_by(s, primary)));
+                Ok(Connection::Node(select_ok(attempts).await?.0))
+            }
+            #[cfg(feature = "redis-cluster")]
+            Topology::Cluster(nodes) => {
+                let mut client = redis::cluster::ClusterClient::builder(nodes.clone())
+                    .tcp_settings(tcp_settings())
+                    .connection_timeout(std::time::Duration::from_millis(300))
+                    .retries(2);
+                #[cfg(feature = "redis-tls")]
+                if let Some(certificates) = self.certificates() {
+                    client = client.certs(certificates);
+                }
+                Ok(Connection::Cluster(client.build()?.get_async_connection().await?))
+            }
+        }
+    }
+
+    /// A sentinel may be behind the times, so the node that it names must confirm its role.
+    async fn primary_by(
+        &self,
+        sentinel: &ConnectionInfo,
+        primary: &ConnectionInfo,
+    ) -> Result<MultiplexedConnection, Error> {
+        let mut address = primary.addr().clone();
+        let (ConnectionAddr::Tcp(host, port) | ConnectionAddr::TcpTls { host, port, .. }) =
+            &mut address
+        else {
+            return Err(Error::setup("the primary's URL must be like redis://mymaster"));
+        };
+        let found: Option<(String, u16)> = redis::cmd("SENTINEL")
+            .arg("get-master-addr-by-name")
+            .arg(&*host)
+            .query_async(&mut self.node(sentinel.clone()).await?)
+            .await?;
+        (*host, *port) = found.ok_or_else(|| {
+            Error::setup(format!("the sentinels know no service {host:?}. Fix: check its name"))
+        })?;
+
+        let mut node = self.node(primary.clone().set_addr(address)).await?;
+        let role: Vec<Value> = redis::cmd("ROLE").query_async(&mut node).await?;
+        if role.first() == Some(&Value::BulkString(b"master".into())) {
+            Ok(node)
+        } else {
+            Err(Error::unavailable("the node that Sentinel names is not a primary yet"))
+        }
+    }
+
+    async fn node(&self, node: ConnectionInfo) -> RedisResult<MultiplexedConnection> {
+        let config =
+            AsyncConnectionConfig::new().set_connection_timeout(None).set_response_timeout(None);
+        let mut connection = self
+            .client(node.set_tcp_settings(tcp_settings()))?
+            .get_multiplexed_async_connection_with_config(&config)
+            .await?;
+        // A missing password only shows with the first command.
+        redis::cmd("PING").exec_async(&mut connection).await?;
+        Ok(connection)
+    }
+
+    fn client(&self, node: ConnectionInfo) -> RedisResult<Client> {
+        #[cfg(feature = "redis-tls")]
+        if let (ConnectionAddr::TcpTls { .. }, Some(roots)) = (node.addr(), self.certificates()) {
+            return Client::build_with_tls(node, roots);
+        }
+        Client::open(node)
+    }
+
+    #[cfg(feature = "redis-tls")]
+    fn certificates(&self) -> Option<redis::TlsCertificates> {
+        let root_cert = Some(self.root_certificates.clone()?);
+        Some(redis::TlsCertificates { client_tls: None, root_cert })
+    }
+}
+
+fn tcp_settings() -> TcpSettings {
+    TcpSettings::default().set_nodelay(true)
+}
+
+fn parse(url: &str) -> Result<ConnectionInfo, Error> {
+    if url.starts_with("rediss:") || url.starts_with("valkeys:") {
+        #[cfg(not(feature = "redis-tls"))]
+        return Err(Error::setup(
+            "the Redis URL asks for TLS. Fix: enable the feature `redis-tls`",
+        ));
+        // redis-rs panics if the process has no default provider. One that it has is kept.
+        #[cfg(feature = "redis-tls")]
+        #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but needs no CMake")]
+        rustls::crypto::ring::default_provider().install_default().ok();
+    }
+    // The URL stays out of the message, since it may hold a password.
+    url.into_connection_info().map_err(|_| {
+        Error::setup(
+            "the Redis URL is malformed. Fix: write it as redis://[user:password@]host[:port][/db]",
+        )
+    })
+}
+
+fn parse_all(
+    urls: impl IntoIterator<Item = impl AsRef<str>>,
+) -> Result<Vec<ConnectionInfo>, Error> {
+    let nodes: Vec<_> =
+        urls.into_iter().map(|url| parse(url.as_ref())).collect::<Result<_, _>>()?;
+    if nodes.is_empty() {
+        return Err(Error::setup("the list of Redis URLs is empty"));
+    }
+    Ok(nodes)
+}
+
+impl From<RedisError> for Error {
+    fn from(error: RedisError) -> Self {
+        use redis::ErrorKind::{AuthenticationFailed, InvalidClientConfig};
+        if matches!(error.kind(), AuthenticationFailed | InvalidClientConfig)
+            || matches!(error.code(), Some("NOAUTH" | "WRONGPASS" | "NOPERM"))
+        {
+            Self::setup(format!("Redis refused: {error}. Fix: check the URL and its credentials"))
+        } else {
+            Self::unavailable(format!("Redis failed: {error}"))
+        }
+    }
+}
+
+#[derive(Clone)]
+pub(super) enum Connection {
+    Node(MultiplexedConnection),
+    #[cfg(feature = "redis-cluster")]
+    Cluster(redis::cluster_async::ClusterConnection),
+}
+
+impl Connection {
+    fn inner(&mut self) -> &mut (dyn ConnectionLike + Send) {
+        match self {
+            Self::Node(node) => node,
+            #[cfg(feature = "redis-cluster")]
+            Self::Cluster(cluster) => cluster,
+        }
+    }
+}
+
+impl ConnectionLike for Connection {
+    fn req_packed_command<'a>(&'a mut self, command: &'a Cmd) -> RedisFuture<'a, Value> {
+        self.inner().req_packed_command(command)
+    }
+
+    fn req_packed_commands<'a>(
+        &'a mut self,
+        pipeline: &'a Pipeline,
+        offset: usize,
+        count: usize,
+    ) -> RedisFuture<'a, Vec<Value>> {
+        self.inner().req_packed_commands(pipeline, offset, count)
+    }
+
+    fn get_db(&self) -> i64 {
+        match self {
+            Self::Node(node) => node.get_db(),
+            #[cfg(feature = "redis-cluster")]
+            Self::Cluster(cluster) => cluster.get_db(),
+        }
+    }
+}

@@ -1,0 +1,78 @@
+//! A store behind deadlines, and a breaker for each shard.
+
+use std::{
+    sync::atomic::{AtomicU32, Ordering::Relaxed},
+    time::Duration,
+};
+
+use tokio::time::timeout;
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::store::{Shard, Store};
+use crate::Error;
+
+/// This many failed reads in a row open a shard's breaker. Only the follower closes it.
+const TRIP_AFTER: u32 = 3;
+/// Connecting, and deleting a large batch, may take this many times a request's deadline.
+const SLOW_WORK_FACTOR: u32 = 10;
+
+pub(super) struct Shards {
+    pub store: Box<dyn Store>,
+    deadline: Duration,
+    failures: Box<[AtomicU32]>,
+}
+
+impl Shards {
+    /// Every breaker starts open.
+    pub fn new(store: Box<dyn Store>, deadline: Duration) -> Self {
+        let failures = (0..store.shards()).map(|_| AtomicU32::new(TRIP_AFTER)).collect();
+        Self { store, deadline, failures }
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = Shard> + use<> {
+        (0..self.failures.len()).map(Shard)
+    }
+
+    /// Every replica and release must agree on this, so the hash is a frozen one.
+    pub fn of(&self, key: &str) -> Shard {
+        Shard((xxh3_64(key.as_bytes()) % self.failures.len() as u64) as usize)
+    }
+
+    pub fn is_tripped(&self, shard: Shard) -> bool {
+        self.failures[shard.0].load(Relaxed) >= TRIP_AFTER
+    }
+
+    pub fn set_tripped(&self, shard: Shard, tripped: bool) {
+        self.failures[shard.0].store(if tripped { TRIP_AFTER } else { 0 }, Relaxed);
+    }
+
+    pub fn count_read(&self, shard: Shard, succeeded: bool) {
+        let count = |failures: u32| match failures {
+            TRIP_AFTER.. => None,
+            0 if succeeded => None,
+            _ => Some(if succeeded { 0 } else { failures + 1 }),
+        };
+        self.failures[shard.0].fetch_update(Relaxed, Relaxed, count).ok();
+    }
+
+    pub async fn quickly<T>(
+        &self,
+        call: impl Future<Output = Result<T, Error>>,
+    ) -> Result<T, Error> {
+        within(self.deadline, call).await
+    }
+
+    pub async fn slowly<T>(
+        &self,
+        call: impl Future<Output = Result<T, Error>>,
+    ) -> Result<T, Error> {
+        within(self.deadline * SLOW_WORK_FACTOR, call).await
+    }
+}
+
+async fn within<T>(
+    deadline: Duration,
+    call: impl Future<Output = Result<T, Error>>,
+) -> Result<T, Error> {
+    timeout(deadline, call).await.unwrap_or_else(|_| Err(Error::timed_out("the cache", deadline)))
+}

@@ -1,0 +1,85 @@
+//! What a cache backend does. It knows bytes and stamps, and nothing of leases or placeholders.
+
+use std::time::Duration;
+
+use async_trait::async_trait;
+
+use crate::{
+    Error,
+    source::{Cursor, Position},
+};
+
+/// Where a read-through keeps its entries: a `RedisCache` or a `MemoryCache`. This trait is sealed.
+#[diagnostic::on_unimplemented(
+    note = "pass `RedisCache::new(url, prefix)?` (feature `redis`) or `MemoryCache::new(bytes)` \
+            (feature `memory-cache`)"
+)]
+pub trait Cache: Store {}
+
+/// Each call is atomic within its shard.
+#[async_trait]
+pub trait Store: Send + Sync + 'static {
+    fn shards(&self) -> usize;
+
+    /// Replaces the connection, or keeps the old one if that fails.
+    async fn connect(&self) -> Result<(), Error>;
+
+    /// An entry, and the shard's stamp at the same instant.
+    async fn read(
+        &self,
+        shard: Shard,
+        key: &str,
+    ) -> Result<(Option<Stamp>, Option<Vec<u8>>), Error>;
+
+    /// Replaces an entry, or deletes it, if it is still `expected`. Says whether it was.
+    async fn swap(
+        &self,
+        shard: Shard,
+        key: &str,
+        expected: Option<&[u8]>,
+        new: Option<(&[u8], Duration)>,
+    ) -> Result<bool, Error>;
+
+    async fn head(&self, shard: Shard) -> Result<(Option<Stamp>, Option<Cursor>), Error>;
+
+    /// Deletes `keys` and moves to `to`, if the shard is in `from`'s generation, at or after
+    /// `from`, and before `to`. It must fail if the shard takes no writes.
+    async fn advance(
+        &self,
+        shard: Shard,
+        from: Stamp,
+        to: &Cursor,
+        keys: &[&str],
+    ) -> Result<(), Error>;
+
+    /// Starts a new generation at `to`, unless someone else has started one since `seen`.
+    async fn reset(&self, shard: Shard, seen: Option<Generation>, to: &Cursor)
+    -> Result<(), Error>;
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Shard(pub usize);
+
+/// Entries carry one. Starting a new one discards them all, without finding them.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Generation(pub u64);
+
+/// Says that a shard's entries of this generation reflect every change up to this position.
+///
+/// That holds in every state that the shard has ever been in, so also in an older dump or on a
+/// promoted replica.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Stamp {
+    pub generation: Generation,
+    pub position: Position,
+}
+
+impl Stamp {
+    pub fn new_generation(at: &Cursor) -> Self {
+        Self { generation: Generation(rand::random()), position: at.position() }
+    }
+
+    pub fn moved_to(self, cursor: &Cursor) -> Self {
+        Self { position: cursor.position(), ..self }
+    }
+}

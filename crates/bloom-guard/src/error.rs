@@ -1,0 +1,63 @@
+use std::{sync::Arc, time::Duration};
+
+pub(crate) type BoxError = Box<dyn std::error::Error + Send + Sync>;
+
+/// Why a guard could not start, or could not answer. It never means "absent".
+///
+/// As an axum response it is a 503 with `Retry-After`, and does not show its cause.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    kind: ErrorKind,
+    message: Arc<str>,
+}
+
+/// What sort of [`Error`] it is.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// A setting or the database's set-up is wrong. The message names the fix.
+    Setup,
+    /// A server is down or too slow.
+    Unavailable,
+    /// The limit on lookups and its queue are full.
+    Overloaded,
+    /// The loader returned an error, or panicked.
+    Loader,
+}
+
+impl Error {
+    /// What sort of error this is.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    pub(crate) fn new(kind: ErrorKind, message: impl Into<Arc<str>>) -> Self {
+        Self { kind, message: message.into() }
+    }
+
+    pub(crate) fn setup(message: impl Into<Arc<str>>) -> Self {
+        Self::new(ErrorKind::Setup, message)
+    }
+
+    pub(crate) fn unavailable(message: impl Into<Arc<str>>) -> Self {
+        Self::new(ErrorKind::Unavailable, message)
+    }
+
+    pub(crate) fn overloaded() -> Self {
+        Self::new(ErrorKind::Overloaded, "too many lookups are waiting for the database")
+    }
+
+    pub(crate) fn timed_out(who: &str, deadline: Duration) -> Self {
+        Self::unavailable(format!("{who} did not answer within {deadline:?}"))
+    }
+
+    pub(crate) fn is_setup(&self) -> bool {
+        self.kind == ErrorKind::Setup
+    }
+
+    /// At start, a set-up that can never work is fatal, and an outage is not.
+    pub(crate) fn unless_outage(self) -> Result<(), Self> {
+        if self.is_setup() { Err(self) } else { Ok(()) }
+    }
+}

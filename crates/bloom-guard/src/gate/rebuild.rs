@@ -1,0 +1,201 @@
+//! The task that makes filters, from a snapshot or a scan, while the old one serves.
+
+use std::{
+    iter,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use bloom_guard_filter::BloomFilter;
+use futures_util::FutureExt;
+use tokio::{
+    sync::mpsc,
+    task::spawn_blocking,
+    time::{Instant, sleep, timeout},
+};
+
+use super::{
+    Core,
+    follower::Built,
+    snapshot,
+    tracked::{History, Tracked},
+};
+use crate::{
+    Error,
+    source::{Link, Needs},
+    timing::{Backoff, Throttle, jitter},
+};
+
+const CHECK_INTERVAL: Duration = Duration::from_millis(50);
+const SCAN_SLOT_RETRY: Duration = Duration::from_millis(250);
+const BATCH_KEYS: usize = 1024;
+
+pub(super) struct Rebuilder {
+    core: Arc<Core>,
+    link: Link,
+    to_follower: mpsc::Sender<Built>,
+    may_resume: bool,
+    failure_log: Throttle,
+}
+
+impl Rebuilder {
+    pub fn new(core: Arc<Core>, to_follower: mpsc::Sender<Built>) -> Self {
+        let (link, may_resume) = (core.link(Needs::Keys), core.settings.snapshot_path.is_some());
+        Self { core, link, to_follower, may_resume, failure_log: Throttle::default() }
+    }
+
+    pub async fn run(mut self) {
+        loop {
+            let reason = self.next_reason().await;
+            let filter = self.build_until_it_works(reason).await;
+            self.link.disconnect();
+
+            let was_scanned = !filter.from_snapshot;
+            let builds = self.core.freshness.latest().view.builds;
+            self.hand_over(Ok(filter)).await;
+            self.core.freshness.until(|view| view.builds > builds).await;
+            if was_scanned {
+                snapshot::save(&self.core).await;
+            }
+        }
+    }
+
+    async fn next_reason(&mut self) -> &'static str {
+        let schedule = self.core.settings.rebuild_every.map(jitter);
+        loop {
+            if let Some(reason) = self.need(schedule) {
+                return reason;
+            }
+            if timeout(CHECK_INTERVAL, self.core.rebuild_requested.notified()).await.is_ok() {
+                return "it was asked for";
+            }
+        }
+    }
+
+    fn need(&self, schedule: Option<Duration>) -> Option<&'static str> {
+        let evidence = self.core.freshness.latest();
+        let Some(filter) = evidence.view.followed() else {
+            return Some("no filter is current");
+        };
+        let age = filter.history.built_at.elapsed().unwrap_or_default();
+        let is_due = schedule.is_some_and(|every| age >= every);
+        filter.wear(&self.core.settings).or(is_due.then_some("it was scheduled"))
+    }
+
+    async fn build_until_it_works(&mut self, reason: &'static str) -> Tracked {
+        let core = self.core.clone();
+        let guard = core.name();
+        let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(5));
+        loop {
+            let started = Instant::now();
+            match self.build().await {
+                Ok(filter) => {
+                    let status = filter.status(&core.settings);
+                    let (keys, bytes, took) = (status.keys, status.bytes, started.elapsed());
+                    let result = if filter.from_snapshot { "resumed" } else { "scanned" };
+                    tracing::info!(
+                        guard,
+                        reason,
+                        result,
+                        keys,
+                        bytes,
+                        ?took,
+                        "a new filter is ready"
+                    );
+                    core.telemetry.built(result);
+                    return filter;
+                }
+                Err(error) => {
+                    if self.failure_log.allows() {
+                        tracing::warn!(guard, reason, cause = %error, "a build failed, and is retried");
+                    }
+                    core.telemetry.built("failed");
+                    // The longer an attempt kept the database busy, the longer it is left alone.
+                    let pause = backoff.next().max(started.elapsed());
+                    self.hand_over(Err(error)).await;
+                    sleep(pause).await;
+                }
+            }
+        }
+    }
+
+    async fn build(&mut self) -> Built {
+        if self.may_resume {
+            let resumed = snapshot::resume(&self.core, &mut self.link).await?;
+            self.may_resume = false;
+            if let Some(filter) = resumed {
+                return Ok(filter);
+            }
+        }
+        let mut filter = self.scan().await?;
+        if filter.history.keys > filter.bits.sizing().capacity()
+            && filter.wear(&self.core.settings).is_some()
+        {
+            // A source that can't count its keys in advance has counted them now.
+            drop(filter);
+            filter = self.scan().await?;
+        }
+        // Catching up here keeps the follower's first poll short, so that no request waits for it.
+        match filter.catch_up(&mut self.link, self.core.kind).await {
+            Ok(Some(lost)) => Err(Error::unavailable(format!("during the build, {lost}"))),
+            // The scan is still good, and the follower will poll again.
+            Ok(None) | Err(_) => Ok(filter),
+        }
+    }
+
+    async fn scan(&mut self) -> Built {
+        let start = loop {
+            // Whoever has asked so far is served by this scan.
+            self.core.rebuild_requested.notified().now_or_never();
+            match self.link.begin_scan().await? {
+                Some(start) => break start,
+                None => sleep(jitter(SCAN_SLOT_RETRY)).await,
+            }
+        };
+        let settings = &self.core.settings;
+        let sizing = Tracked::sizing_for(start.keys, settings)?.at_most(settings.max_filter_bytes);
+        let bits = spawn_blocking(move || BloomFilter::new(sizing))
+            .await
+            .map_err(|error| Error::unavailable(error.to_string()))?
+            .map_err(|error| Error::unavailable(error.to_string()))?;
+
+        let mut filling = Filling { bits, keys: 0, batch: Vec::new(), ends: Vec::new() };
+        self.link.scan(|key| filling.push(key)).await?;
+        filling.flush();
+        let (cursor, built_at) = (start.cursor, SystemTime::now());
+        let history = History { cursor, keys: filling.keys, deleted: 0, built_at };
+        Ok(Tracked { bits: Arc::new(filling.bits), history, from_snapshot: false })
+    }
+
+    async fn hand_over(&mut self, built: Built) {
+        // The follower is gone only when this task is being ended too.
+        self.to_follower.send(built).await.ok();
+        self.core.freshness.ask();
+    }
+}
+
+/// Gathers keys that arrive one at a time for the filter's bulk insert.
+struct Filling {
+    bits: BloomFilter,
+    keys: u64,
+    batch: Vec<u8>,
+    ends: Vec<usize>,
+}
+
+impl Filling {
+    fn push(&mut self, key: &[u8]) {
+        self.batch.extend_from_slice(key);
+        self.ends.push(self.batch.len());
+        if self.ends.len() == BATCH_KEYS {
+            self.flush();
+        }
+    }
+
+    fn flush(&mut self) {
+        let starts = iter::once(&0).chain(&self.ends);
+        self.bits.extend(starts.zip(&self.ends).map(|(&start, &end)| &self.batch[start..end]));
+        self.keys += self.ends.len() as u64;
+        self.batch.clear();
+        self.ends.clear();
+    }
+}

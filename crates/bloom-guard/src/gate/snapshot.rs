@@ -1,0 +1,234 @@
+//! A filter and its cursor in a file. Numbers are little-endian `u64`s:
+//!
+//! ```text
+//! "BGSNAPSH", version, the header's length, xxh3 of the header
+//! the header, as JSON
+//! the filter, in its own format and with its own checksum
+//! ```
+
+use std::{
+    fs::File,
+    io::{self, BufReader, BufWriter, Read, Write},
+    path::Path,
+    sync::Arc,
+    time::Duration,
+};
+
+use atomic_write_file::AtomicWriteFile;
+use bloom_guard_filter::{BloomFilter, ReadError};
+use serde::{Deserialize, Serialize};
+use tokio::{task::spawn_blocking, time::timeout};
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::{
+    Core,
+    tracked::{History, Tracked},
+};
+use crate::{
+    Error, KeyKind,
+    source::{Link, Lost},
+};
+
+const MAGIC: u64 = u64::from_le_bytes(*b"BGSNAPSH");
+const VERSION: u64 = 1;
+const MAX_HEADER_BYTES: u64 = 1 << 20;
+/// The filter's own header and checksum.
+const FILTER_FRAME_BYTES: u64 = 56;
+const DISK_DEADLINE: Duration = Duration::from_secs(60);
+
+/// What must match for a snapshot to be this gate's.
+#[derive(Serialize, Deserialize)]
+struct Owner {
+    source: String,
+    key: KeyKind,
+    rate: f64,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Header {
+    owner: Owner,
+    history: History,
+}
+
+#[derive(Debug, thiserror::Error)]
+enum Unusable {
+    #[error("there is none yet")]
+    Missing,
+    #[error("it is not a snapshot")]
+    NotASnapshot,
+    #[error("it has format version {0}, and this release reads version {VERSION}")]
+    Version(u64),
+    #[error(transparent)]
+    Unreadable(#[from] ReadError),
+    #[error("it is of {0}")]
+    OtherSource(String),
+    #[error("its key is {0}")]
+    OtherKey(KeyKind),
+    #[error("it was sized for a false-positive rate of {0}")]
+    OtherRate(f64),
+    #[error("it is larger than `max_filter_bytes`")]
+    TooLarge,
+    #[error("since it was written, {0}")]
+    Outdated(Lost),
+}
+
+impl From<io::Error> for Unusable {
+    fn from(error: io::Error) -> Self {
+        match error.kind() {
+            io::ErrorKind::NotFound => Self::Missing,
+            _ => Self::Unreadable(error.into()),
+        }
+    }
+}
+
+impl Owner {
+    fn of(core: &Core) -> Self {
+        let source = core.backend.identity().unwrap_or_default();
+        Self { source, key: core.kind, rate: core.settings.rate }
+    }
+}
+
+/// The saved filter, brought up to date, or `None` if it takes a scan. An error is an outage.
+pub(super) async fn resume(core: &Core, link: &mut Link) -> Result<Option<Tracked>, Error> {
+    let Some(path) = &core.settings.snapshot_path else { return Ok(None) };
+    link.connect().await?;
+    let (file, owner, max_bytes) = (path.clone(), Owner::of(core), core.settings.max_filter_bytes);
+    let cause = match on_disk(move || read(&file, &owner, max_bytes)).await {
+        Ok(mut filter) => match filter.catch_up(link, core.kind).await? {
+            None => return Ok(Some(filter)),
+            Some(lost) => Unusable::Outdated(lost),
+        },
+        Err(Unusable::Missing) => return Ok(None),
+        Err(cause) => cause,
+    };
+    tracing::warn!(guard = core.name(), ?path, %cause, "the snapshot can't be used, so the table is scanned");
+    Ok(None)
+}
+
+/// Saves the serving filter. Bits set after its cursor may be saved too, which does no harm.
+pub(super) async fn save(core: &Core) {
+    let Some(path) = &core.settings.snapshot_path else { return };
+    let Some(filter) = core.freshness.latest().view.followed().cloned() else { return };
+    let (file, header) = (path.clone(), Header { owner: Owner::of(core), history: filter.history });
+    if let Err(cause) = on_disk(move || write(&file, &header, &filter.bits)).await {
+        tracing::warn!(guard = core.name(), ?path, %cause, "the snapshot was not saved");
+    }
+}
+
+async fn on_disk<T, E>(work: impl FnOnce() -> Result<T, E> + Send + 'static) -> Result<T, E>
+where
+    T: Send + 'static,
+    E: From<io::Error> + Send + 'static,
+{
+    let finished = timeout(DISK_DEADLINE, spawn_blocking(work)).await.map_err(io::Error::from)?;
+    finished.map_err(io::Error::from)?
+}
+
+fn write(path: &Path, header: &Header, bits: &BloomFilter) -> io::Result<()> {
+    let header = serde_json::to_vec(header)?;
+    let preamble = [MAGIC, VERSION, header.len() as u64, xxh3_64(&header)];
+    let mut file = BufWriter::new(AtomicWriteFile::open(path)?);
+    file.write_all(preamble.map(u64::to_le_bytes).as_flattened())?;
+    file.write_all(&header)?;
+    bits.write_to(&mut file)?;
+    file.into_inner().map_err(io::IntoInnerError::into_error)?.commit()
+}
+
+fn read(path: &Path, owner: &Owner, max_bytes: u64) -> Result<Tracked, Unusable> {
+    let file = File::open(path)?;
+    let len = file.metadata()?.len();
+    parse(BufReader::new(file), len, owner, max_bytes)
+}
+
+fn parse(
+    mut file: impl Read,
+    len: u64,
+    owner: &Owner,
+    max_bytes: u64,
+) -> Result<Tracked, Unusable> {
+    let mut preamble = [[0; 8]; 4];
+    file.read_exact(preamble.as_flattened_mut())?;
+    let [magic, version, header_len, checksum] = preamble.map(u64::from_le_bytes);
+    if magic != MAGIC {
+        return Err(Unusable::NotASnapshot);
+    }
+    if version != VERSION {
+        return Err(Unusable::Version(version));
+    }
+    if header_len > MAX_HEADER_BYTES {
+        return Err(ReadError::Damaged.into());
+    }
+    let filter_len = len.checked_sub(size_of_val(&preamble) as u64 + header_len);
+    let filter_len = filter_len.ok_or(ReadError::CutShort)?;
+    let mut header = vec![0; header_len as usize];
+    file.read_exact(&mut header)?;
+    let Header { owner: saved, history } = serde_json::from_slice(&header)
+        .ok()
+        .filter(|_| xxh3_64(&header) == checksum)
+        .ok_or(ReadError::Damaged)?;
+
+    if saved.source != owner.source {
+        Err(Unusable::OtherSource(saved.source))
+    } else if saved.key != owner.key {
+        Err(Unusable::OtherKey(saved.key))
+    } else if saved.rate != owner.rate {
+        Err(Unusable::OtherRate(saved.rate))
+    } else if filter_len > max_bytes.saturating_add(FILTER_FRAME_BYTES) {
+        Err(Unusable::TooLarge)
+    } else {
+        let bits = Arc::new(BloomFilter::read_from(file, filter_len)?);
+        Ok(Tracked { bits, history, from_snapshot: true })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::{collection::vec, prelude::*, sample::Index, test_runner::RngSeed};
+
+    use super::*;
+    use crate::key::Canonical;
+
+    /// Keys 1 to 100. Every later release must open this file, so never write it again.
+    const VERSION_1: &[u8] = include_bytes!("../../tests/fixtures/version-1.snapshot");
+
+    fn open(bytes: &[u8]) -> Result<Tracked, Unusable> {
+        let source = r#""items"."id" in the Postgres database "fixture""#.to_owned();
+        let owner = Owner { source, key: KeyKind::Integer, rate: 0.001 };
+        parse(bytes, bytes.len() as u64, &owner, u64::MAX)
+    }
+
+    #[test]
+    fn a_version_1_file_opens_whole() {
+        let filter = open(VERSION_1).unwrap();
+        assert!((1..=100_i64).all(|key| filter.bits.contains(key.canonical())));
+        assert!((101..=200_i64).all(|key| !filter.bits.contains(key.canonical())));
+        assert_eq!((filter.history.keys, filter.history.deleted), (100, 0));
+        assert!(filter.history.cursor.position().sequence > 0);
+    }
+
+    #[test]
+    fn a_header_that_claims_a_huge_size_is_refused() {
+        let mut bytes = VERSION_1.to_vec();
+        bytes[16..24].copy_from_slice(&u64::MAX.to_le_bytes());
+        assert!(matches!(open(&bytes), Err(Unusable::Unreadable(ReadError::Damaged))));
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            cases: 2_000,
+            rng_seed: RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..ProptestConfig::default()
+        })]
+
+        #[test]
+        fn no_mutated_file_opens(edits in vec(any::<(Index, u8)>(), 1..4), cut: Option<Index>) {
+            let mut bytes = VERSION_1.to_vec();
+            for (at, byte) in edits {
+                *at.get_mut(&mut bytes) = byte;
+            }
+            bytes.truncate(cut.map_or(usize::MAX, |cut| cut.index(bytes.len())));
+            prop_assert_eq!(open(&bytes).is_ok(), bytes == VERSION_1);
+        }
+    }
+}

@@ -1,0 +1,102 @@
+//! A filter with its place in the change log, and the rules for when it is worn out.
+
+use std::{sync::Arc, time::SystemTime};
+
+use bloom_guard_filter::{BloomFilter, Sizing};
+use serde::{Deserialize, Serialize};
+
+use super::builder::Settings;
+use crate::{
+    Error, FilterStatus, KeyKind,
+    source::{Change, Cursor, Link, Lost, Polled},
+};
+
+/// Up to this many changes in one poll are always applied. More than that, and than the filter's
+/// capacity, would call for a rebuild anyway.
+const MIN_BACKLOG: u64 = 100_000;
+/// Fewer deleted keys than this are not worth a scan, however small the table.
+const MIN_DELETED: u64 = 100;
+
+#[derive(Clone)]
+pub(super) struct Tracked {
+    /// Has every key that existed at `history.cursor`.
+    pub bits: Arc<BloomFilter>,
+    pub history: History,
+    pub from_snapshot: bool,
+}
+
+/// Stored in snapshots, so these fields are a format.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct History {
+    pub cursor: Cursor,
+    pub keys: u64,
+    pub deleted: u64,
+    pub built_at: SystemTime,
+}
+
+impl Tracked {
+    /// The size for a new filter, before the memory cap.
+    pub fn sizing_for(rows: u64, settings: &Settings) -> Result<Sizing, Error> {
+        let capacity = rows.saturating_add(rows / 2).max(settings.min_capacity);
+        Sizing::new(capacity, settings.rate).map_err(|error| Error::unavailable(error.to_string()))
+    }
+
+    /// Applies one poll. If that fails half way, the extra bits are harmless and the cursor stays.
+    pub async fn catch_up(
+        &mut self,
+        link: &mut Link,
+        kind: KeyKind,
+    ) -> Result<Option<Lost>, Error> {
+        let History { mut keys, mut deleted, .. } = self.history;
+        let bits = &self.bits;
+        let apply = |change: Change<'_>| match change {
+            Change::Inserted(key) => {
+                kind.with_canonical(key, |bytes| bits.insert(bytes));
+                keys += 1;
+            }
+            Change::Deleted(_) => deleted += 1,
+            Change::Truncated => deleted = deleted.max(keys).max(MIN_DELETED),
+            Change::Updated(_) => {}
+        };
+        let limit = bits.sizing().capacity().max(MIN_BACKLOG);
+        match link.poll(&self.history.cursor, limit, apply).await? {
+            Polled::UpTo(cursor) => {
+                self.history = History { cursor, keys, deleted, ..self.history }
+            }
+            Polled::Lost(lost) => return Ok(Some(lost)),
+        }
+        Ok(None)
+    }
+
+    /// Why a new filter would be better, if it would.
+    pub fn wear(&self, settings: &Settings) -> Option<&'static str> {
+        let History { keys, deleted, .. } = self.history;
+        let sizing = self.bits.sizing();
+        let can_grow = sizing.bytes() + 64 <= settings.max_filter_bytes;
+        if can_grow && keys > sizing.capacity() / 5 * 4 {
+            Some("the filter is 80% full")
+        } else if deleted >= MIN_DELETED && deleted > keys / 5 {
+            Some("a fifth of the filter's keys were deleted")
+        } else {
+            None
+        }
+    }
+
+    pub fn status(&self, settings: &Settings) -> FilterStatus {
+        let History { keys, deleted, .. } = self.history;
+        let sizing = self.bits.sizing();
+        let wanted = Sizing::new(sizing.capacity(), settings.rate);
+        let is_at_cap = sizing.bytes() + 64 > settings.max_filter_bytes;
+        FilterStatus {
+            keys,
+            deleted_keys: deleted,
+            capacity: sizing.capacity(),
+            bytes: sizing.bytes(),
+            max_bytes: settings.max_filter_bytes,
+            capped: is_at_cap
+                && (keys > sizing.capacity() || wanted.is_ok_and(|w| w.bytes() > sizing.bytes())),
+            estimated_false_positive_rate: sizing.rate_at(keys),
+            from_snapshot: self.from_snapshot,
+        }
+    }
+}

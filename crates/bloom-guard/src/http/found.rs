@@ -1,0 +1,109 @@
+use std::{any::type_name, sync::Arc, sync::LazyLock};
+
+use axum::{
+    extract::FromRequestParts,
+    http::{StatusCode, request::Parts},
+    response::{IntoResponse, Response},
+};
+use futures_util::future::BoxFuture;
+use serde::{Serialize, de::DeserializeOwned};
+
+use super::layer::NotFound;
+use crate::{Key, ReadThrough, gate::Decision, timing::Throttle};
+
+/// Extracts the row that the request's key names, from the cache or the loader.
+///
+/// It needs a [`BloomGuard`](crate::BloomGuard) over a [`ReadThrough`] on the route. It rejects
+/// with that layer's 404, with 503 if the row can't be read now, and with 400 for a malformed key.
+/// Middleware inside the layer, and extractors before this one, run before any lookup.
+///
+/// ```
+/// # #[derive(Clone, serde::Serialize)] struct Product;
+/// use axum::Json;
+/// use bloom_guard::Found;
+///
+/// async fn show(Found(product): Found<Product>) -> Json<Product> {
+///     Json(product)
+/// }
+/// ```
+#[derive(Debug, Clone)]
+pub struct Found<V>(pub V);
+
+impl<S: Sync, V: Clone + Send + Sync + 'static> FromRequestParts<S> for Found<V> {
+    type Rejection = Response;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Response> {
+        match parts.extensions.get::<Ticket<V>>() {
+            Some(Ticket::For(row)) => row.redeem().await.map(Arc::unwrap_or_clone).map(Self),
+            Some(Ticket::Malformed) => {
+                Err((StatusCode::BAD_REQUEST, "the key in this request is malformed")
+                    .into_response())
+            }
+            None => Err(no_layer(type_name::<V>())),
+        }
+    }
+}
+
+fn no_layer(value: &str) -> Response {
+    static LOG: LazyLock<Throttle> = LazyLock::new(Throttle::default);
+    let message = format!(
+        "`Found<{value}>` is on a route that no guard covers. Fix: add \
+         `.layer(BloomGuard::new(&read_through).route(PATTERN))` after the route, with the route's \
+         own pattern and a read-through whose value is `{value}`"
+    );
+    if LOG.allows() {
+        tracing::error!("{message}");
+    }
+    (StatusCode::INTERNAL_SERVER_ERROR, message).into_response()
+}
+
+/// What the layer found out about a request.
+pub struct Claim<K> {
+    pub(super) key: K,
+    /// `None` for a method that the layer does not gate.
+    pub(super) decision: Option<Decision>,
+    pub(super) not_found: NotFound<K>,
+}
+
+/// A claim, with its key's type erased so that `Found` need not name it.
+pub(super) enum Ticket<V> {
+    For(Arc<dyn Redeem<V>>),
+    Malformed,
+}
+
+impl<V> Clone for Ticket<V> {
+    fn clone(&self) -> Self {
+        match self {
+            Self::For(row) => Self::For(row.clone()),
+            Self::Malformed => Self::Malformed,
+        }
+    }
+}
+
+pub(super) trait Redeem<V>: Send + Sync {
+    fn redeem(&self) -> BoxFuture<'_, Result<Arc<V>, Response>>;
+}
+
+impl<V: Serialize + DeserializeOwned + Send + Sync + 'static> Ticket<V> {
+    pub fn new<K: Key>(read_through: &ReadThrough<K, V>, claim: Option<Claim<K>>) -> Self {
+        claim.map_or(Self::Malformed, |claim| Self::For(Arc::new((read_through.clone(), claim))))
+    }
+}
+
+impl<K, V> Redeem<V> for (ReadThrough<K, V>, Claim<K>)
+where
+    K: Key,
+    V: Serialize + DeserializeOwned + Send + Sync + 'static,
+{
+    fn redeem(&self) -> BoxFuture<'_, Result<Arc<V>, Response>> {
+        let (read_through, Claim { key, decision, not_found }) = self;
+        Box::pin(async move {
+            let decision = match decision {
+                Some(decision) => *decision,
+                None => read_through.gate().decide(key).await,
+            };
+            let row = read_through.get_past_gate(key, decision).await;
+            row.map_err(IntoResponse::into_response)?.ok_or_else(|| not_found(key))
+        })
+    }
+}

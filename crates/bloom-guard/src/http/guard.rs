@@ -1,0 +1,64 @@
+use std::sync::Arc;
+
+use axum::http::Extensions;
+use serde::{Serialize, de::DeserializeOwned};
+
+use super::found::{Claim, Ticket};
+use crate::{Gate, Key, ReadThrough, Status};
+
+/// A [`Gate`] or a [`ReadThrough`] with keys of type `K`. This trait is sealed.
+#[diagnostic::on_unimplemented(
+    note = "pass a reference to a `Gate` or a `ReadThrough`; a builder needs `.start().await?` first"
+)]
+pub trait Guard<K>: Sealed<K> {}
+
+/// Leaves what [`Found`](crate::Found) needs in a request's extensions.
+pub type Attach<K> = Arc<dyn Fn(&mut Extensions, Option<Claim<K>>) + Send + Sync>;
+
+pub trait Sealed<K>: Clone + Send + Sync + 'static {
+    fn front_gate(&self) -> &Gate<K>;
+
+    fn full_status(&self) -> Status;
+
+    fn attach(&self) -> Option<Attach<K>>;
+}
+
+impl<K: Key> Guard<K> for Gate<K> {}
+
+impl<K: Key> Sealed<K> for Gate<K> {
+    fn front_gate(&self) -> &Self {
+        self
+    }
+
+    fn full_status(&self) -> Status {
+        self.status()
+    }
+
+    fn attach(&self) -> Option<Attach<K>> {
+        None
+    }
+}
+
+impl<K: Key, V: Serialize + DeserializeOwned + Send + Sync + 'static> Guard<K>
+    for ReadThrough<K, V>
+{
+}
+
+impl<K: Key, V: Serialize + DeserializeOwned + Send + Sync + 'static> Sealed<K>
+    for ReadThrough<K, V>
+{
+    fn front_gate(&self) -> &Gate<K> {
+        self.gate()
+    }
+
+    fn full_status(&self) -> Status {
+        self.status()
+    }
+
+    fn attach(&self) -> Option<Attach<K>> {
+        let read_through = self.clone();
+        Some(Arc::new(move |extensions, claim| {
+            extensions.insert(Ticket::new(&read_through, claim));
+        }))
+    }
+}

@@ -1,0 +1,128 @@
+//! Which requests a layer guards, and where their key is.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering::Relaxed},
+};
+
+use axum::{
+    extract::{FromRequestParts, MatchedPath, NestedPath, RawPathParams},
+    http::request::Parts,
+};
+use futures_util::FutureExt;
+
+type Parse<K> = fn(&str) -> Option<K>;
+type Extract<K> = Arc<dyn Fn(&Parts) -> Option<K> + Send + Sync>;
+
+#[derive(Clone)]
+pub(super) enum Rule<K> {
+    Route { pattern: String, param: String, parse: Parse<K> },
+    Param { param: String, parse: Parse<K> },
+    Custom(Extract<K>),
+}
+
+pub(super) enum Located<K> {
+    Key(K),
+    Malformed,
+    /// The request is not for a guarded route.
+    Elsewhere,
+}
+
+#[derive(Clone)]
+pub(super) struct Rules<K> {
+    rules: Vec<Rule<K>>,
+    /// Set once a rule has matched or a warning was given, after which no mistake is looked for.
+    settled: Arc<AtomicBool>,
+}
+
+impl<K> Rules<K> {
+    pub fn new() -> Self {
+        Self { rules: Vec::new(), settled: Arc::default() }
+    }
+
+    pub fn push(&mut self, rule: Rule<K>) {
+        self.rules.push(rule);
+    }
+
+    pub fn locate(&self, guard: &str, parts: &mut Parts) -> Located<K> {
+        let located = self.rules.iter().find_map(|rule| rule.locate(parts));
+        if !self.settled.load(Relaxed) {
+            if located.is_some() {
+                self.settled.store(true, Relaxed);
+            } else if let Some(mistake) = self.rules.iter().find_map(|rule| rule.mistake(parts))
+                && !self.settled.swap(true, Relaxed)
+            {
+                tracing::warn!(guard, "this guard has matched no request: {mistake}");
+            }
+        }
+        located.unwrap_or(Located::Elsewhere)
+    }
+}
+
+impl<K> Rule<K> {
+    fn locate(&self, parts: &mut Parts) -> Option<Located<K>> {
+        let (param, parse) = match self {
+            Self::Custom(extract) => return extract(parts).map(Located::Key),
+            Self::Route { pattern, .. } if !is_route(parts, pattern) => return None,
+            Self::Route { param, parse, .. } | Self::Param { param, parse } => (param, parse),
+        };
+        let Ok(params) = RawPathParams::from_request_parts(parts, &()).now_or_never()? else {
+            // A parameter is not UTF-8, or this is no axum route.
+            return parts.extensions.get::<MatchedPath>().map(|_| Located::Malformed);
+        };
+        // A `nest` prefix may use the same name. The route's own comes last.
+        let (_, text) = params.iter().filter(|(name, _)| name == param).last()?;
+        Some(parse(text).map_or(Located::Malformed, Located::Key))
+    }
+
+    /// Why this rule probably should have matched the request.
+    fn mistake(&self, parts: &Parts) -> Option<String> {
+        let matched = parts.extensions.get::<MatchedPath>().map(MatchedPath::as_str);
+        match (self, matched) {
+            (Self::Route { pattern, .. }, Some(matched)) if ends_like(matched, pattern) => Some(
+                format!("it is set for {pattern:?}. Fix: if it is meant for {matched:?}, say that"),
+            ),
+            (Self::Route { pattern, .. }, None) if ends_like(parts.uri.path(), pattern) => {
+                Some(format!(
+                    "it sees no route for a path like {pattern:?}. Fix: add it with `Router::layer` \
+                     on the router that has the route, or use `key_from`"
+                ))
+            }
+            (Self::Param { param, .. }, Some(matched)) if param_names(matched).next().is_some() => {
+                Some(format!("{matched:?} has no parameter {param:?}. Fix: check the name"))
+            }
+            (Self::Param { .. }, None) => Some(
+                "it sees no route. Fix: add it with `Router::route_layer`, or use `key_from`"
+                    .into(),
+            ),
+            _ => None,
+        }
+    }
+}
+
+/// A pattern is the whole route, or its part within the router that the layer is on.
+fn is_route(parts: &Parts, pattern: &str) -> bool {
+    let Some(matched) = parts.extensions.get::<MatchedPath>() else { return false };
+    match matched.as_str().strip_suffix(pattern) {
+        Some("") => true,
+        Some(prefix) => (parts.extensions.get::<NestedPath>())
+            .is_some_and(|nested| nested.as_str().trim_end_matches('/') == prefix),
+        None => false,
+    }
+}
+
+/// Whether a path's last segments have the pattern's shape.
+fn ends_like(path: &str, pattern: &str) -> bool {
+    let mut segments = path.rsplit('/');
+    pattern.trim_start_matches('/').rsplit('/').all(|wanted| {
+        segments.next().is_some_and(|segment| wanted.contains('{') || segment == wanted)
+    })
+}
+
+/// The parameters of an axum route pattern, in which `{{` is a literal brace.
+pub(super) fn param_names(pattern: &str) -> impl Iterator<Item = &str> {
+    pattern
+        .split("{{")
+        .flat_map(|part| part.split('{').skip(1))
+        .filter_map(|rest| Some(rest.split_once('}')?.0.trim_start_matches('*')))
+}

@@ -1,0 +1,164 @@
+use std::{
+    fmt, mem,
+    sync::Arc,
+    task::{Context, Poll},
+};
+
+use axum::{
+    http::{Method, Request, StatusCode, request::Parts},
+    response::{IntoResponse, Response},
+};
+use tokio::time::Instant;
+use tower::Service;
+
+use super::{
+    found::Claim,
+    future::{ResponseFuture, run_to_the_end},
+    layer::Config,
+    rules::Located,
+};
+use crate::{
+    Key, Outcome,
+    gate::{Core, Decision},
+};
+
+/// The service that [`BloomGuard`](crate::BloomGuard) wraps around another.
+#[derive(Clone)]
+pub struct BloomGuardService<K, S> {
+    config: Arc<Config<K>>,
+    inner: S,
+}
+
+impl<K, S> BloomGuardService<K, S> {
+    pub(super) fn new(config: Arc<Config<K>>, inner: S) -> Self {
+        Self { config, inner }
+    }
+}
+
+impl<K, S, B> Service<Request<B>> for BloomGuardService<K, S>
+where
+    K: Key,
+    S: Service<Request<B>, Response: IntoResponse, Future: Send> + Clone + Send + 'static,
+    S::Error: Send,
+    B: Send + 'static,
+{
+    type Response = Response;
+    type Error = S::Error;
+    type Future = ResponseFuture<S::Future, S::Error>;
+
+    fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
+        self.inner.poll_ready(context)
+    }
+
+    fn call(&mut self, request: Request<B>) -> Self::Future {
+        let config = &self.config;
+        let (mut parts, body) = request.into_parts();
+        match config.rules.locate(config.gate.core().name(), &mut parts) {
+            Located::Key(key) if matches!(parts.method, Method::GET | Method::HEAD) => {
+                match config.gate.decide_now(&key) {
+                    Ok(Decision::Refused) => {
+                        return ResponseFuture::ready((config.not_found)(&key));
+                    }
+                    Ok(decision) if config.attach.is_some() => {
+                        config.claim(&mut parts, key, Some(decision))
+                    }
+                    undecided => {
+                        // The service that was polled ready is the one to call.
+                        let clone = self.inner.clone();
+                        let inner = mem::replace(&mut self.inner, clone);
+                        let rest = go_on(config.clone(), inner, (parts, body), key, undecided);
+                        return ResponseFuture::boxed(rest);
+                    }
+                }
+            }
+            Located::Key(key) => config.claim(&mut parts, key, None),
+            Located::Malformed => {
+                config.attach.iter().for_each(|attach| attach(&mut parts.extensions, None));
+            }
+            Located::Elsewhere => {}
+        }
+        ResponseFuture::inner(self.inner.call(Request::from_parts(parts, body)))
+    }
+}
+
+impl<K> Config<K> {
+    fn claim(&self, parts: &mut Parts, key: K, decision: Option<Decision>) {
+        if let Some(attach) = &self.attach {
+            let not_found = self.not_found.clone();
+            attach(&mut parts.extensions, Some(Claim { key, decision, not_found }));
+        }
+    }
+}
+
+/// The way of a request that must wait for a poll, or whose handler does its own loading.
+async fn go_on<K, S, B>(
+    config: Arc<Config<K>>,
+    mut inner: S,
+    (mut parts, body): (Parts, B),
+    key: K,
+    undecided: Result<Decision, Instant>,
+) -> Result<Response, S::Error>
+where
+    K: Key,
+    S: Service<Request<B>, Response: IntoResponse, Future: Send + 'static, Error: Send> + Send,
+    B: Send,
+{
+    let decision = match undecided {
+        Ok(decision) => decision,
+        Err(arrival) => config.gate.decide_after_poll(&key, arrival).await,
+    };
+    if decision == Decision::Refused {
+        return Ok((config.not_found)(&key));
+    }
+    config.claim(&mut parts, key, Some(decision));
+    let request = Request::from_parts(parts, body);
+    let handler = move || {
+        let response = inner.call(request);
+        async { response.await.map(IntoResponse::into_response) }
+    };
+    if config.attach.is_some() {
+        handler().await
+    } else {
+        call_own_handler(config.gate.core(), decision, handler).await
+    }
+}
+
+/// Behind a gate alone the handler is the lookup, so it is limited and counted like one.
+async fn call_own_handler<F, E>(
+    core: &Core,
+    decision: Decision,
+    handler: impl FnOnce() -> F,
+) -> Result<Response, E>
+where
+    F: Future<Output = Result<Response, E>> + Send + 'static,
+{
+    let (limit, telemetry) = (&core.limit, &core.telemetry);
+    let response = if matches!(decision, Decision::Suspect | Decision::Blind) {
+        let permit = match limit.admit(decision.share(), Instant::now() + limit.deadline).await {
+            Ok(permit) => permit,
+            Err(error) => {
+                telemetry.failed(&error);
+                return Ok(error.into_response());
+            }
+        };
+        telemetry.ended(Outcome::Passed);
+        run_to_the_end(handler(), permit, limit.abandon_after()).await?
+    } else {
+        telemetry.ended(Outcome::Passed);
+        handler().await?
+    };
+    match (decision, response.status()) {
+        (Decision::Known, StatusCode::NOT_FOUND) => telemetry.false_positives.add(),
+        (Decision::Shadowed, status) if status.is_success() || status.is_redirection() => {
+            telemetry.disagreed();
+        }
+        _ => {}
+    }
+    Ok(response)
+}
+
+impl<K, S: fmt::Debug> fmt::Debug for BloomGuardService<K, S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("BloomGuardService").field("inner", &self.inner).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,89 @@
+//! Keeps requests for ids that don't exist off the database, and never answers 404 for a row that
+//! does.
+//!
+//! ```text
+//! request ─ key ─ validate ─ gate ──maybe──▶ cache ──miss──▶ loader ─▶ Postgres
+//!                    │         │               │
+//!                   404       404       value, or placeholder (404)
+//! ```
+//!
+//! A [`Gate`] holds a Bloom filter of a table's keys, which follows a change log written by
+//! triggers. It calls a key absent only on evidence newer than the request. A [`ReadThrough`] adds
+//! a cache and a loader behind it, and [`BloomGuard`] puts either in front of HTTP routes.
+//!
+//! ```no_run
+//! use axum::{Json, Router, routing::get};
+//! use bloom_guard::{BloomGuard, Found, Gate, PgLoader, PgTable, RedisCache};
+//!
+//! #[derive(Clone, serde::Serialize, serde::Deserialize, sqlx::FromRow)]
+//! struct Product { id: i64, name: String }
+//!
+//! # async fn example(pool: sqlx::PgPool) -> Result<(), bloom_guard::Error> {
+//! let cache = RedisCache::new("redis://127.0.0.1", "products:v1")?;
+//! let loader = PgLoader::<Product>::new(pool.clone(), "SELECT id, name FROM products WHERE id = $1");
+//! let gate = Gate::<i64>::builder(PgTable::new(pool, "products", "id")).start().await?;
+//! let products = gate.read_through(cache, loader).start().await?;
+//!
+//! let app: Router = Router::new()
+//!     .route("/products/{id}", get(async |Found(product): Found<Product>| Json(product)))
+//!     .layer(BloomGuard::new(&products).route("/products/{id}"));
+//! # Ok(()) }
+//! ```
+//!
+//! # Features
+//!
+//! | feature | adds |
+//! |---|---|
+//! | `postgres` (default) | `PgTable`, `PgSetup`, `PgLoader` |
+//! | `sqlite` | `SqliteTable` |
+//! | `redis` | `RedisCache`, on one node or through Sentinel |
+//! | `redis-cluster` | `RedisCache::cluster` |
+//! | `redis-tls` | `rediss://` URLs |
+//! | `memory-cache` | `MemoryCache` |
+//! | `admin` | `admin_router` |
+
+// Without a cache or a SQL source, parts of the core have no caller.
+#![cfg_attr(not(all(feature = "postgres", feature = "redis")), allow(dead_code))]
+
+mod cache;
+mod error;
+mod freshness;
+mod gate;
+mod http;
+mod key;
+mod limit;
+mod loader;
+mod read_through;
+mod source;
+mod status;
+mod sync;
+mod telemetry;
+mod timing;
+
+#[cfg(feature = "memory-cache")]
+pub use self::cache::memory::MemoryCache;
+#[cfg(feature = "redis")]
+pub use self::cache::redis::RedisCache;
+#[cfg(feature = "admin")]
+pub use self::http::admin::admin_router;
+#[cfg(feature = "sqlite")]
+pub use self::source::sqlite::SqliteTable;
+pub use self::{
+    cache::Cache,
+    error::{Error, ErrorKind},
+    gate::{Gate, GateBuilder, Verdict},
+    http::{
+        BloomGuard, BloomGuardService, Found, Guard, NeedsRouteOrParam, Placed, ResponseFuture,
+    },
+    key::Key,
+    loader::Loader,
+    read_through::{ReadThrough, ReadThroughBuilder},
+    source::{BestEffortFeed, Source},
+    status::{CacheState, FilterStatus, GateState, Mode, Outcome, Status},
+};
+use self::{error::BoxError, key::KeyKind};
+#[cfg(feature = "postgres")]
+pub use self::{
+    loader::postgres::PgLoader,
+    source::postgres::{Fault, PgSetup, PgTable},
+};

@@ -1,0 +1,36 @@
+use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::xxh3_64;
+
+/// A place in a source's log. Snapshots and caches store it, so its fields are a format.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Cursor {
+    /// Changes when the log's history is rewritten.
+    pub(super) epoch: String,
+    /// Changes when rows may have bypassed the log.
+    pub(super) fingerprint: String,
+    /// Grows with every commit, while the two above stay the same.
+    pub(super) sequence: u64,
+    /// Whatever else the source needs to go on from here.
+    pub(super) bookmark: String,
+}
+
+impl Cursor {
+    pub(crate) fn position(&self) -> Position {
+        let lineage = xxh3_64(format!("{}\n{}", self.epoch, self.fingerprint).as_bytes());
+        Position { lineage, sequence: self.sequence }
+    }
+}
+
+/// Enough of a cursor to compare it with another.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Position {
+    pub lineage: u64,
+    pub sequence: u64,
+}
+
+impl Position {
+    /// Whether every change up to `other` lies at or before this position.
+    pub fn has_reached(self, other: Self) -> bool {
+        self.lineage == other.lineage && self.sequence >= other.sequence
+    }
+}

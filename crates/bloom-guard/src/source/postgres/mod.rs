@@ -1,0 +1,104 @@
+//! Postgres as a source. The log, its triggers and the poll are in `schema.sql`.
+
+mod inspect;
+mod install;
+mod session;
+
+use std::fmt;
+
+use async_trait::async_trait;
+use sqlx::PgPool;
+
+use self::session::PgSession;
+pub use self::{inspect::Fault, install::PgSetup};
+use super::{Backend, Needs, Session, Source, sql::own_connection};
+use crate::{Error, Key, KeyKind};
+
+/// A Postgres table whose keys a gate follows.
+///
+/// The pool must lead to the primary. The guard opens connections of its own with the pool's
+/// settings, so a busy pool never delays it.
+///
+/// ```no_run
+/// # async fn example(pool: sqlx::PgPool) -> Result<(), bloom_guard::Error> {
+/// use bloom_guard::{Gate, PgTable};
+///
+/// let table = PgTable::new(pool, "products", "id");
+/// table.install().await?; // Or run the output of `bloom-guard sql` as a migration.
+/// let gate = Gate::<i64>::builder(table).start().await?;
+/// # Ok(()) }
+/// ```
+#[derive(Clone)]
+pub struct PgTable {
+    pool: PgPool,
+    setup: PgSetup,
+    concurrent_scans: u16,
+}
+
+impl PgTable {
+    /// Follows `key_column` of `table`. Names are taken as they are, without quotes or case
+    /// folding, and the table is found through the connection's `search_path`.
+    pub fn new(pool: PgPool, table: &str, key_column: &str) -> Self {
+        Self::with_setup(pool, PgSetup::new(table, key_column))
+    }
+
+    /// Follows a table with more to say about it, such as its schema or the tables it joins.
+    pub fn with_setup(pool: PgPool, setup: PgSetup) -> Self {
+        Self { pool, setup, concurrent_scans: 2 }
+    }
+
+    /// How many replicas may scan this table at once. The default is 2, so that a fleet does not
+    /// stampede after a failover.
+    #[must_use]
+    pub fn concurrent_scans(mut self, scans: u16) -> Self {
+        self.concurrent_scans = scans;
+        self
+    }
+
+    /// Runs [`PgSetup::install_sql`], as the table's owner. It is safe to call at every start, and
+    /// from several replicas at once.
+    pub async fn install(&self) -> Result<(), Error> {
+        session::run_script(&self.pool, self.setup.install_sql()?).await
+    }
+
+    /// Runs [`PgSetup::uninstall_sql`], as the table's owner.
+    pub async fn uninstall(&self) -> Result<(), Error> {
+        session::run_script(&self.pool, self.setup.uninstall_sql()?).await
+    }
+
+    /// Checks the live set-up, as `bloom-guard doctor` does. An empty list is a healthy one.
+    ///
+    /// Unless the set-up is [`keys_only`](PgSetup::keys_only), it must also suit a read-through.
+    pub async fn diagnose(&self) -> Result<Vec<Fault>, Error> {
+        inspect::diagnose(&mut own_connection(&self.pool).await?, &self.setup).await
+    }
+}
+
+impl fmt::Debug for PgTable {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        // The pool's options hold the password.
+        f.debug_struct("PgTable").field("setup", &self.setup).finish_non_exhaustive()
+    }
+}
+
+impl<K: Key> Source<K> for PgTable {}
+
+#[async_trait]
+impl Backend for PgTable {
+    fn name(&self) -> &str {
+        &self.setup.guarded.table
+    }
+
+    fn identity(&self) -> Option<String> {
+        let options = self.pool.connect_options();
+        let database = options.get_database().unwrap_or(options.get_username());
+        Some(format!("{} in the Postgres database {database:?}", self.setup.guarded))
+    }
+
+    async fn connect(&self, kind: KeyKind, needs: Needs) -> Result<Box<dyn Session>, Error> {
+        if self.concurrent_scans == 0 {
+            return Err(Error::setup("`concurrent_scans` must be at least 1"));
+        }
+        Ok(Box::new(PgSession::open(self, kind, needs).await?))
+    }
+}

@@ -1,0 +1,244 @@
+//! One connection's work: polls, scans and pruning.
+//!
+//! Every statement is plain text, in one round trip. Prepared statements would not pass older
+//! PgBouncers in transaction mode.
+
+use std::time::Duration;
+
+use async_trait::async_trait;
+use futures_util::TryStreamExt;
+use sqlx::{AssertSqlSafe, PgConnection, PgPool, Row, postgres::PgRow};
+use tokio::task::coop::consume_budget;
+
+use super::{
+    PgTable, inspect,
+    install::{PgSetup, literal},
+};
+use crate::{
+    Error, KeyKind,
+    source::{
+        Change, Cursor, Lost, Needs, OnChange, OnKey, Polled, ScanStart, Session,
+        sql::{identifier, own_connection},
+    },
+};
+
+/// "bg" in the high bytes of an advisory lock's second key; the low bytes number the slot.
+const SCAN_SLOTS: i32 = 0x6267_0000;
+const COPY_HEADER: &[u8] = b"PGCOPY\n\xff\r\n\0\0\0\0\0\0\0\0\0";
+const INVALID_TEXT_REPRESENTATION: &str = "22P02";
+
+pub(super) struct PgSession {
+    connection: PgConnection,
+    setup: PgSetup,
+    kind: KeyKind,
+    needs: Needs,
+    concurrent_scans: u16,
+    /// The first two arguments of `bloom_guard.head` and `bloom_guard.poll`.
+    sources: String,
+}
+
+impl PgSession {
+    pub async fn open(table: &PgTable, kind: KeyKind, needs: Needs) -> Result<Self, Error> {
+        let mut session = Self {
+            connection: own_connection(&table.pool).await?,
+            setup: table.setup.clone(),
+            kind,
+            needs,
+            concurrent_scans: table.concurrent_scans,
+            sources: String::new(),
+        };
+        session.inspect().await?;
+        Ok(session)
+    }
+
+    async fn inspect(&mut self) -> Result<(), Error> {
+        let ids =
+            inspect::source_ids(&mut self.connection, &self.setup, self.kind, self.needs).await?;
+        let tables: Vec<_> = self.setup.watched(self.needs).map(|w| w.oid_sql()).collect();
+        self.sources = format!("ARRAY{ids:?}, ARRAY[{}]", tables.join(", "));
+        Ok(())
+    }
+
+    async fn run(&mut self, sql: impl Into<String>) -> Result<Vec<PgRow>, Error> {
+        rows(&mut self.connection, sql.into()).await
+    }
+
+    async fn row(&mut self, sql: String) -> Result<PgRow, Error> {
+        Ok(self.run(sql).await?.pop().ok_or(sqlx::Error::RowNotFound)?)
+    }
+
+    async fn begin(&mut self) -> Result<(), Error> {
+        self.run(
+            "BEGIN ISOLATION LEVEL READ COMMITTED; SELECT bloom_guard.renew_epoch(); COMMIT;
+             BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY;
+             SET LOCAL idle_in_transaction_session_timeout = '1min'",
+        )
+        .await?;
+        Ok(())
+    }
+
+    /// The fingerprint shows a change, not a set-up that was already broken. So a cursor is only
+    /// handed out with an inspection under the same snapshot.
+    async fn inspected_cursor(&mut self) -> Result<Cursor, Error> {
+        self.inspect().await?;
+        let head = self.row(format!("SELECT * FROM bloom_guard.head({})", self.sources)).await?;
+        cursor(head.try_get("snapshot")?, head.try_get("epoch")?, head.try_get("fingerprint")?)
+    }
+
+    async fn take_scan_slot(&mut self) -> Result<bool, Error> {
+        let table = self.setup.guarded.oid_sql();
+        for slot in (0..self.concurrent_scans).map(|slot| SCAN_SLOTS + i32::from(slot)) {
+            let sql = format!("SELECT pg_try_advisory_xact_lock({table}::int, {slot})");
+            if self.row(sql).await?.try_get(0)? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    fn all_keys(&self) -> String {
+        let (table, key) = (self.setup.guarded.qualified(), identifier(&self.setup.guarded.column));
+        // These types' binary forms are the canonical bytes.
+        let canonical = match self.kind {
+            KeyKind::Integer => "int8",
+            KeyKind::Uuid => "uuid",
+            KeyKind::Text => "text",
+        };
+        format!("SELECT {key}::{canonical} FROM {table} WHERE {key} IS NOT NULL")
+    }
+}
+
+#[async_trait]
+impl Session for PgSession {
+    async fn head(&mut self) -> Result<Cursor, Error> {
+        self.begin().await?;
+        let cursor = self.inspected_cursor().await?;
+        self.run("COMMIT").await?;
+        Ok(cursor)
+    }
+
+    async fn poll(
+        &mut self,
+        since: &Cursor,
+        limit: u64,
+        on_change: OnChange<'_>,
+    ) -> Result<Polled, Error> {
+        let sql = format!(
+            "SELECT kind, detail FROM bloom_guard.poll({}, {}, {}, {}, {}, {limit})",
+            self.sources,
+            literal(&since.bookmark),
+            literal(&since.epoch),
+            literal(&since.fingerprint),
+            self.needs == Needs::Rows,
+        );
+        let mut rows = sqlx::raw_sql(AssertSqlSafe(sql)).fetch(&mut self.connection);
+        let mut verdict = None;
+        loop {
+            let row = match rows.try_next().await {
+                Ok(Some(row)) => row,
+                Ok(None) => return verdict.ok_or_else(|| cut_short("poll")),
+                Err(sqlx::Error::Database(error))
+                    if error.code().as_deref() == Some(INVALID_TEXT_REPRESENTATION) =>
+                {
+                    return Ok(Polled::Lost(Lost::Epoch));
+                }
+                Err(error) => return Err(error.into()),
+            };
+            let detail: Option<&str> = row.try_get_unchecked(1)?;
+            match (row.try_get_unchecked(0)?, detail.unwrap_or_default()) {
+                ("end", snapshot) => {
+                    let next = cursor(snapshot, &since.epoch, &since.fingerprint)?;
+                    verdict = Some(Polled::UpTo(next));
+                }
+                ("lost", "schema") => verdict = Some(Polled::Lost(Lost::Schema)),
+                ("lost", "pruned") => verdict = Some(Polled::Lost(Lost::Pruned)),
+                ("lost", "backlog") => verdict = Some(Polled::Lost(Lost::Backlog)),
+                ("lost", _) => verdict = Some(Polled::Lost(Lost::Epoch)),
+                (op, key) => on_change(Change::from_log(op, key)),
+            }
+            consume_budget().await;
+        }
+    }
+
+    async fn begin_scan(&mut self) -> Result<Option<ScanStart>, Error> {
+        self.begin().await?;
+        // The lock comes before the snapshot: a table rewritten after it would read as empty.
+        // With row security off, a policy that would hide rows is an error.
+        self.run(format!(
+            "SET LOCAL lock_timeout = '2s'; SET LOCAL statement_timeout = 0;
+             SET LOCAL row_security = off; LOCK TABLE {} IN ACCESS SHARE MODE",
+            self.setup.guarded.qualified(),
+        ))
+        .await?;
+        if !self.take_scan_slot().await? {
+            self.run("ROLLBACK").await?;
+            return Ok(None);
+        }
+        let cursor = self.inspected_cursor().await?;
+        let count = self.row(format!("SELECT count(*) FROM ({}) keys", self.all_keys())).await?;
+        Ok(Some(ScanStart { cursor, keys: count.try_get::<i64, _>(0)?.unsigned_abs() }))
+    }
+
+    async fn scan(&mut self, on_key: OnKey<'_>) -> Result<(), Error> {
+        let copy = format!("COPY ({}) TO STDOUT (FORMAT binary)", self.all_keys());
+        let mut messages = self.connection.copy_out_raw(&copy).await?;
+        let mut complete = false;
+        // The server sends each row as one message: its field count, a length, and the key.
+        while let Some(message) = messages.try_next().await? {
+            match message.strip_prefix(COPY_HEADER).unwrap_or(&message) {
+                [0, 1, a, b, c, d, key @ ..]
+                    if u32::from_be_bytes([*a, *b, *c, *d]) as usize == key.len() =>
+                {
+                    on_key(key);
+                }
+                [0xff, 0xff] => complete = true,
+                _ => return Err(Error::unavailable("the scan returned a malformed row")),
+            }
+            consume_budget().await;
+        }
+        drop(messages);
+        self.run("COMMIT").await?;
+        if complete { Ok(()) } else { Err(cut_short("scan")) }
+    }
+
+    async fn prune(&mut self) -> Result<Duration, Error> {
+        let sql = "BEGIN ISOLATION LEVEL READ COMMITTED; SELECT bloom_guard.prune(); COMMIT";
+        let seconds = self.row(sql.into()).await?.try_get(0)?;
+        Ok(Duration::try_from_secs_f64(seconds).unwrap_or_default())
+    }
+}
+
+pub(super) async fn rows(connection: &mut PgConnection, sql: String) -> Result<Vec<PgRow>, Error> {
+    Ok(sqlx::raw_sql(AssertSqlSafe(sql)).fetch_all(connection).await?)
+}
+
+/// Runs statements as one transaction. DDL that waits for a lock holds up every query behind it,
+/// so it gives up instead.
+pub(super) async fn run_script(pool: &PgPool, script: String) -> Result<(), Error> {
+    let mut connection = own_connection(pool).await?;
+    let sql = format!(
+        "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL lock_timeout = '10s';
+         SET LOCAL client_min_messages = warning;\n{script}\nCOMMIT"
+    );
+    rows(&mut connection, sql).await?;
+    Ok(())
+}
+
+/// A snapshot reads `xmin:xmax:running,…`. The transactions below `xmax` that are not running have
+/// ended, and that count only grows, so it puts snapshots in order.
+fn cursor(snapshot: &str, epoch: &str, fingerprint: &str) -> Result<Cursor, Error> {
+    let ended = || {
+        let (xmax, running) = snapshot.split_once(':')?.1.split_once(':')?;
+        xmax.parse::<u64>().ok()?.checked_sub(running.split_terminator(',').count() as u64)
+    };
+    Ok(Cursor {
+        epoch: epoch.into(),
+        fingerprint: fingerprint.into(),
+        sequence: ended().ok_or_else(|| Error::unavailable("the snapshot is malformed"))?,
+        bookmark: snapshot.into(),
+    })
+}
+
+fn cut_short(what: &str) -> Error {
+    Error::unavailable(format!("the {what} ended early"))
+}

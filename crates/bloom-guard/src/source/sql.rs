@@ -1,0 +1,57 @@
+//! What the SQL sources share.
+
+use std::time::Duration;
+
+use sqlx::{Database, Pool};
+
+use crate::Error;
+
+const CONNECT_DEADLINE: Duration = Duration::from_secs(2);
+
+/// A connection with the pool's options and `after_connect` hook, but outside its limit.
+pub(crate) async fn own_connection<DB: Database>(pool: &Pool<DB>) -> Result<DB::Connection, Error> {
+    let options = pool.options().clone().min_connections(0).acquire_timeout(CONNECT_DEADLINE);
+    let private = options.connect_lazy_with((*pool.connect_options()).clone());
+    match private.acquire().await {
+        Ok(connection) => Ok(connection.detach()),
+        Err(sqlx::Error::PoolTimedOut) => Err(Error::unavailable(format!(
+            "the database accepted no connection within {CONNECT_DEADLINE:?}"
+        ))),
+        Err(error) => Err(error.into()),
+    }
+}
+
+pub(super) fn identifier(name: &str) -> String {
+    format!("\"{}\"", name.replace('"', "\"\""))
+}
+
+/// NUL would end the statement, whatever the quoting.
+pub(super) fn refuse_nul(name: &str) -> Result<(), Error> {
+    if name.is_empty() || name.contains('\0') {
+        return Err(Error::setup(format!("{name:?} is no name: it is empty or holds NUL")));
+    }
+    Ok(())
+}
+
+impl From<sqlx::Error> for Error {
+    /// Tells a fault that waiting won't mend from an outage.
+    fn from(error: sqlx::Error) -> Self {
+        // Postgres: no such object or right, login refused, read-only, no such database or schema.
+        const SETUP_STATES: [&str; 6] = ["42", "28", "0A", "25006", "3D", "3F"];
+        const SQLITE_ERROR: &str = "1";
+        let is_setup = |code: &str| {
+            code == SQLITE_ERROR
+                || code.len() == 5 && SETUP_STATES.iter().any(|state| code.starts_with(state))
+        };
+        match &error {
+            sqlx::Error::Database(cause) if cause.code().is_some_and(|code| is_setup(&code)) => {
+                Self::setup(format!("the database refused: {}", cause.message()))
+            }
+            sqlx::Error::Configuration(_) | sqlx::Error::Tls(_) => Self::setup(error.to_string()),
+            sqlx::Error::Database(cause) => {
+                Self::unavailable(format!("the database failed: {}", cause.message()))
+            }
+            _ => Self::unavailable(error.to_string()),
+        }
+    }
+}

@@ -1,0 +1,211 @@
+//! The words in which a guard reports on itself. They are also its metrics' labels.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+use strum::{EnumIter, FromRepr, IntoStaticStr};
+
+/// Whether a guard acts on what it knows. It can be switched while running.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, FromRepr)]
+#[serde(rename_all = "snake_case")]
+#[repr(u8)]
+#[non_exhaustive]
+pub enum Mode {
+    /// Refuses nothing, and does not consult the filter. Values are still cached.
+    Off,
+    /// Refuses nothing, and counts what the validator or the filter would have refused.
+    Shadow,
+    /// Refuses absent keys.
+    #[default]
+    Enforce,
+}
+
+/// Whether the gate can refuse keys. In every state but `Closed` it is open, and refuses none.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, EnumIter, IntoStaticStr)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+#[non_exhaustive]
+pub enum GateState {
+    /// The first filter is being built.
+    Starting,
+    /// The filter is current, and absent keys are refused.
+    Closed,
+    /// The change log does not answer.
+    Unreachable,
+    /// Changes may have been missed, so a new filter is being built.
+    Rebuilding,
+    /// The database answers, but its set-up needs repair.
+    Broken,
+    /// The guard was shut down.
+    Stopped,
+}
+
+/// Whether the cache is in use.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, EnumIter, IntoStaticStr)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+#[non_exhaustive]
+pub enum CacheState {
+    /// It is in step with the change log.
+    Synced,
+    /// The change log does not answer. Values are served and may be out of date.
+    Lagging,
+    /// The breaker is open for the cache, or for part of a cluster, which is bypassed.
+    Down,
+    /// The database's set-up needs repair, or the guard was shut down. The cache is bypassed.
+    Bypassed,
+}
+
+/// Where a request ended.
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, EnumIter, IntoStaticStr,
+)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+#[non_exhaustive]
+pub enum Outcome {
+    /// The validator refused it.
+    Invalid,
+    /// The gate refused it.
+    Gate,
+    /// A cached placeholder said that the row is absent.
+    Placeholder,
+    /// The cache had the value.
+    Cache,
+    /// The loader answered, with a row or without.
+    Database,
+    /// A gate without a read-through let it go on.
+    Passed,
+    /// The limit on lookups was full.
+    Shed,
+    /// The lookup failed or timed out.
+    Error,
+}
+
+/// A guard at one moment. It serializes to the admin router's `/status`.
+#[derive(Debug, Clone, Serialize)]
+pub struct Status {
+    pub(crate) name: String,
+    pub(crate) mode: Mode,
+    pub(crate) ready: bool,
+    pub(crate) gate: GateState,
+    pub(crate) cause: Option<String>,
+    pub(crate) lag_seconds: Option<f64>,
+    pub(crate) filter: Option<FilterStatus>,
+    pub(crate) observed_false_positive_rate: Option<f64>,
+    pub(crate) builds: u64,
+    pub(crate) build_error: Option<String>,
+    pub(crate) cache: Option<CacheState>,
+    pub(crate) cache_cause: Option<String>,
+    pub(crate) requests: BTreeMap<Outcome, u64>,
+    pub(crate) lookups: u64,
+    pub(crate) shadow_would_reject: u64,
+    pub(crate) shadow_disagreements: u64,
+}
+
+impl Status {
+    /// Whether a first filter has served.
+    pub fn is_ready(&self) -> bool {
+        self.ready
+    }
+
+    /// The current mode.
+    pub fn mode(&self) -> Mode {
+        self.mode
+    }
+
+    /// The gate's state.
+    pub fn gate(&self) -> GateState {
+        self.gate
+    }
+
+    /// Why the gate is open, if something went wrong.
+    pub fn cause(&self) -> Option<&str> {
+        self.cause.as_deref()
+    }
+
+    /// The latest filter, once there is one.
+    pub fn filter(&self) -> Option<&FilterStatus> {
+        self.filter.as_ref()
+    }
+
+    /// How many filters have been swapped in, from scans or from a snapshot.
+    pub fn builds(&self) -> u64 {
+        self.builds
+    }
+
+    /// Why the last build failed, until one succeeds.
+    pub fn build_error(&self) -> Option<&str> {
+        self.build_error.as_deref()
+    }
+
+    /// The cache's state, if this is a read-through's status.
+    pub fn cache(&self) -> Option<CacheState> {
+        self.cache
+    }
+
+    /// How many requests have ended this way.
+    pub fn requests(&self, outcome: Outcome) -> u64 {
+        self.requests.get(&outcome).copied().unwrap_or_default()
+    }
+
+    /// How often the loader was called.
+    pub fn lookups(&self) -> u64 {
+        self.lookups
+    }
+
+    /// How many requests shadow mode would have refused.
+    pub fn shadow_would_reject(&self) -> u64 {
+        self.shadow_would_reject
+    }
+
+    /// How many of those the service answered with success.
+    pub fn shadow_disagreements(&self) -> u64 {
+        self.shadow_disagreements
+    }
+}
+
+/// How full a filter is.
+#[derive(Debug, Clone, Serialize)]
+pub struct FilterStatus {
+    pub(crate) keys: u64,
+    pub(crate) deleted_keys: u64,
+    pub(crate) capacity: u64,
+    pub(crate) bytes: u64,
+    pub(crate) max_bytes: u64,
+    pub(crate) capped: bool,
+    pub(crate) estimated_false_positive_rate: f64,
+    pub(crate) from_snapshot: bool,
+}
+
+impl FilterStatus {
+    /// The keys in the filter, including those deleted since it was built.
+    pub fn keys(&self) -> u64 {
+        self.keys
+    }
+
+    /// The keys that it was sized for.
+    pub fn capacity(&self) -> u64 {
+        self.capacity
+    }
+
+    /// Its memory.
+    pub fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
+    /// Whether `max_filter_bytes` keeps it smaller than its false-positive rate needs.
+    pub fn is_capped(&self) -> bool {
+        self.capped
+    }
+
+    /// The share of absent keys that it is expected to let pass.
+    pub fn estimated_false_positive_rate(&self) -> f64 {
+        self.estimated_false_positive_rate
+    }
+
+    /// Whether it was read from a snapshot rather than built by a scan.
+    pub fn is_from_snapshot(&self) -> bool {
+        self.from_snapshot
+    }
+}

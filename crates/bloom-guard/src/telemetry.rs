@@ -1,0 +1,172 @@
+//! Counts and metrics. Every metric is named here, and labelled by guard, never by key.
+
+use std::{
+    collections::BTreeMap,
+    sync::{
+        Mutex,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use metrics::{Counter, Histogram, counter, gauge, histogram};
+use strum::IntoEnumIterator;
+
+use crate::{
+    CacheState, Error, ErrorKind, GateState, Outcome, Status, sync::lock, timing::Throttle,
+};
+
+/// Applied at each report, once a second. The observed rate thus reflects about the last minute.
+const DECAY: f64 = 0.98;
+/// Fewer absent keys than this say little about a rate near 0.1%.
+const MIN_SAMPLE: f64 = 1_000.0;
+
+/// A metric that can also be read back, for [`Status`].
+pub(crate) struct Count {
+    total: AtomicU64,
+    metric: Counter,
+}
+
+impl Count {
+    fn new(metric: Counter) -> Self {
+        Self { total: AtomicU64::new(0), metric }
+    }
+
+    #[inline]
+    pub fn add(&self) {
+        self.total.fetch_add(1, Relaxed);
+        self.metric.increment(1);
+    }
+
+    pub fn get(&self) -> u64 {
+        self.total.load(Relaxed)
+    }
+}
+
+pub(crate) struct Telemetry {
+    pub name: String,
+    requests: Vec<Count>,
+    pub lookups: Count,
+    pub lookup_duration: Histogram,
+    /// Keys that the filter knew, and that turned out absent.
+    pub false_positives: Count,
+    pub would_reject: Count,
+    pub disagreements: Count,
+    recent: Mutex<Recent>,
+    failure_log: Throttle,
+    disagreement_log: Throttle,
+}
+
+/// Decaying sums of false positives, and of all absent keys that the filter judged.
+#[derive(Default)]
+struct Recent {
+    sums: [f64; 2],
+    totals: [u64; 2],
+}
+
+impl Telemetry {
+    pub fn new(name: String) -> Self {
+        let count = |metric: &'static str| Count::new(counter!(metric, "guard" => name.clone()));
+        let requests = |outcome: Outcome| {
+            let labels = [("guard", name.clone()), ("outcome", <&str>::from(outcome).to_owned())];
+            Count::new(counter!("bloom_guard_requests_total", &labels))
+        };
+        Self {
+            requests: Outcome::iter().map(requests).collect(),
+            lookups: count("bloom_guard_lookups_total"),
+            lookup_duration: histogram!("bloom_guard_lookup_duration_seconds", "guard" => name.clone()),
+            false_positives: count("bloom_guard_false_positives_total"),
+            would_reject: count("bloom_guard_shadow_would_reject_total"),
+            disagreements: count("bloom_guard_shadow_disagreements_total"),
+            recent: Mutex::default(),
+            failure_log: Throttle::default(),
+            disagreement_log: Throttle::default(),
+            name,
+        }
+    }
+
+    #[inline]
+    pub fn ended(&self, outcome: Outcome) {
+        self.requests[outcome as usize].add();
+    }
+
+    pub fn failed(&self, error: &Error) {
+        let is_shed = error.kind() == ErrorKind::Overloaded;
+        self.ended(if is_shed { Outcome::Shed } else { Outcome::Error });
+        if self.failure_log.allows() {
+            tracing::warn!(guard = self.name, cause = %error, "requests are failing with 503");
+        }
+    }
+
+    pub fn disagreed(&self) {
+        self.disagreements.add();
+        if self.disagreement_log.allows() {
+            tracing::warn!(
+                guard = self.name,
+                "shadow mode would have refused a request that succeeded"
+            );
+        }
+    }
+
+    pub fn built(&self, result: &'static str) {
+        counter!("bloom_guard_builds_total", "guard" => self.name.clone(), "result" => result)
+            .increment(1);
+    }
+
+    pub fn requests(&self) -> BTreeMap<Outcome, u64> {
+        Outcome::iter().zip(self.requests.iter().map(Count::get)).collect()
+    }
+
+    pub fn observed_rate(&self) -> Option<f64> {
+        let [passed, judged] = lock(&self.recent).sums;
+        (judged >= MIN_SAMPLE).then(|| passed / judged)
+    }
+
+    pub fn report_gate(&self, status: &Status) {
+        self.sample_false_positives();
+        self.set_state("bloom_guard_gate_state", status.gate, GateState::iter());
+        let set = |metric: &'static str, value: f64| {
+            gauge!(metric, "guard" => self.name.clone()).set(value);
+        };
+        set("bloom_guard_observed_false_positive_rate", self.observed_rate().unwrap_or(f64::NAN));
+        if let Some(filter) = &status.filter {
+            set("bloom_guard_filter_keys", filter.keys as f64);
+            set("bloom_guard_filter_capacity", filter.capacity as f64);
+            set("bloom_guard_filter_bytes", filter.bytes as f64);
+            set("bloom_guard_filter_max_bytes", filter.max_bytes as f64);
+            set("bloom_guard_estimated_false_positive_rate", filter.estimated_false_positive_rate);
+        }
+        self.set_lag("gate", status.lag_seconds);
+    }
+
+    pub fn report_cache(&self, state: CacheState, lag: Option<Duration>) {
+        self.set_state("bloom_guard_cache_state", state, CacheState::iter());
+        self.set_lag("cache", lag.map(|lag| lag.as_secs_f64()));
+    }
+
+    fn set_lag(&self, follower: &'static str, seconds: Option<f64>) {
+        gauge!("bloom_guard_follower_lag_seconds", "guard" => self.name.clone(), "follower" => follower)
+            .set(seconds.unwrap_or(f64::NAN));
+    }
+
+    /// One series for each state: 1 for the current one, and 0 for the others.
+    fn set_state<S>(&self, metric: &'static str, current: S, all: impl Iterator<Item = S>)
+    where
+        S: Copy + PartialEq + Into<&'static str>,
+    {
+        for state in all {
+            let label: &'static str = state.into();
+            gauge!(metric, "guard" => self.name.clone(), "state" => label)
+                .set(u8::from(state == current));
+        }
+    }
+
+    fn sample_false_positives(&self) {
+        let passed = self.false_positives.get();
+        let totals = [passed, passed + self.requests[Outcome::Gate as usize].get()];
+        let mut recent = lock(&self.recent);
+        let added = |i: usize| totals[i].saturating_sub(recent.totals[i]) as f64;
+        let sums = [0, 1].map(|i| recent.sums[i] * DECAY + added(i));
+        *recent = Recent { sums, totals };
+    }
+}

@@ -1,0 +1,59 @@
+//! Jitter, back-off and the check on users' durations.
+
+use std::{sync::Mutex, time::Duration};
+
+use tokio::time::Instant;
+
+use crate::{Error, sync::lock};
+
+/// Adding more than this to an `Instant` could overflow it.
+const LONGEST: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
+
+/// Spreads a duration by ±10%, so that what started together does not end together.
+pub(crate) fn jitter(duration: Duration) -> Duration {
+    duration.mul_f64(rand::random_range(0.9..1.1))
+}
+
+pub(crate) fn check_duration(name: &str, value: Duration, least: Duration) -> Result<(), Error> {
+    if (least..=LONGEST).contains(&value) {
+        return Ok(());
+    }
+    Err(Error::setup(format!("`{name}` must be from {least:?} to ten years, but is {value:?}")))
+}
+
+pub(crate) struct Backoff {
+    first: Duration,
+    longest: Duration,
+    next: Duration,
+}
+
+impl Backoff {
+    pub fn new(first: Duration, longest: Duration) -> Self {
+        Self { first, longest, next: first }
+    }
+
+    pub fn next(&mut self) -> Duration {
+        let pause = jitter(self.next);
+        self.next = self.longest.min(self.next * 2);
+        pause
+    }
+
+    pub fn reset(&mut self) {
+        self.next = self.first;
+    }
+}
+
+/// Lets a log line through once in ten seconds, however many requests have it to say.
+#[derive(Default)]
+pub(crate) struct Throttle(Mutex<Option<Instant>>);
+
+impl Throttle {
+    pub fn allows(&self) -> bool {
+        let mut last = lock(&self.0);
+        let allowed = last.is_none_or(|last| last.elapsed() >= Duration::from_secs(10));
+        if allowed {
+            *last = Some(Instant::now());
+        }
+        allowed
+    }
+}

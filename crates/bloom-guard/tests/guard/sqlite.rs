@@ -1,0 +1,67 @@
+//! What can go wrong with a SQLite file.
+
+use bloom_guard::{GateState, SqliteTable};
+
+use crate::*;
+
+#[tokio::test]
+async fn dropped_triggers_open_the_gate_until_they_are_installed_again() {
+    let world = World::embedded().await;
+    let gate = started(world.builder()).await;
+    world.run(r#"DROP TRIGGER "bloom_guard ""items"".""id"" INSERT""#).await;
+    world.insert(500).await;
+    assert!(!is_refused(&gate, &500).await);
+    until_gate(&gate, GateState::Broken).await;
+    assert_setup_error(world.builder().start().await, &["SqliteTable::install"]);
+
+    let _ = world.install::<i64>("items", "id", None).await;
+    assert_survives(&gate, 500).await;
+}
+
+#[tokio::test]
+async fn log_entries_that_were_deleted_or_rewritten_are_noticed() {
+    let world = World::embedded().await;
+    let gate = started(world.builder().idle_poll(NEVER)).await;
+    let edits = [
+        "DELETE FROM bloom_guard_log WHERE key = 500",
+        "INSERT INTO items VALUES (600, ''); DELETE FROM bloom_guard_log WHERE key = 501",
+        "DELETE FROM bloom_guard_log",
+        // As in a restored copy that has since been written to.
+        "UPDATE bloom_guard_log SET nonce = random(), key = 0",
+    ];
+    for (id, edit) in (500..).zip(edits) {
+        world.run(&format!("BEGIN; INSERT INTO items VALUES ({id}, ''); {edit}; COMMIT")).await;
+        assert_survives(&gate, id).await;
+    }
+}
+
+#[tokio::test]
+async fn the_log_is_pruned_without_losing_an_idle_follower() {
+    let world = World::embedded().await;
+    let idle = started(world.builder()).await;
+    world.insert_range(101, 200).await;
+    until_refused(&idle, &-1).await;
+    world.run("UPDATE bloom_guard_log SET logged_at = datetime('now', '-2 hours')").await;
+
+    let _pruner = started(world.builder()).await;
+    eventually("one entry is left", async || {
+        let count = sqlx::query_scalar::<_, i64>("SELECT count(*) FROM bloom_guard_log");
+        count.fetch_one(world.sqlite().unwrap()).await.unwrap() == 1
+    })
+    .await;
+    world.insert(500).await;
+    assert_survives(&idle, 500).await;
+    assert_eq!(idle.status().builds(), 1);
+}
+
+#[tokio::test]
+async fn loose_collations_and_missing_columns_are_refused() {
+    let world = World::embedded().await;
+    world.run("CREATE TABLE t (a TEXT COLLATE NOCASE, b TEXT COLLATE RTRIM)").await;
+    for column in ["a", "b"] {
+        let start = world.install::<String>("t", column, None).await.start().await;
+        assert_setup_error(start, &["collation", "BINARY"]);
+    }
+    let missing = SqliteTable::new(world.sqlite().unwrap().clone(), "t", "c");
+    assert_setup_error(missing.install().await, &["no column \"t\".\"c\""]);
+}

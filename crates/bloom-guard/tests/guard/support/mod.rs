@@ -1,0 +1,150 @@
+mod brake;
+mod logs;
+mod world;
+
+use std::{fmt::Debug, sync::Arc, time::Duration};
+
+use axum::{
+    Router,
+    body::{Body, to_bytes},
+    http::{Request, StatusCode},
+};
+use bloom_guard::{
+    CacheState, Error, ErrorKind, Gate, GateBuilder, GateState, Key, PgTable, ReadThrough, Source,
+    Verdict,
+};
+use serde::{Deserialize, Serialize};
+use test_servers::Postgres;
+pub use test_servers::eventually;
+use tokio::task::JoinSet;
+use tower::ServiceExt;
+
+pub use self::{
+    brake::Brake,
+    logs::logs_of,
+    world::{BY_ID, ITEMS, World},
+};
+
+/// A deadline that a busy test machine does not reach.
+pub const PATIENT: Duration = Duration::from_secs(20);
+/// An interval that no test outlasts.
+pub const NEVER: Duration = Duration::from_secs(3600);
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, sqlx::FromRow)]
+pub struct Item {
+    pub id: i64,
+    pub name: String,
+}
+
+pub type Replica = ReadThrough<i64, Item>;
+
+/// The defaults, except that a slow machine does not open the gate and false positives are rare
+/// enough to name absent keys in a test.
+pub fn builder<K: Key>(source: impl Source<K>) -> GateBuilder<K> {
+    logs::capture();
+    Gate::builder(source)
+        .evidence_deadline(PATIENT)
+        .lookup_deadline(PATIENT)
+        .false_positive_rate(1e-7)
+}
+
+pub async fn started<K: Key>(builder: GateBuilder<K>) -> Gate<K> {
+    let gate = builder.start().await.unwrap();
+    until_gate(&gate, GateState::Closed).await;
+    gate
+}
+
+/// A gate on `items.id`, once `schema` has made that table.
+pub async fn gate_on(postgres: &Postgres, schema: &str) -> (PgTable, Gate<i64>) {
+    postgres.run(schema).await;
+    let table = PgTable::new(postgres.pool(), "items", "id");
+    table.install().await.unwrap();
+    (table.clone(), started(builder(table)).await)
+}
+
+pub async fn until_gate<K: Key>(gate: &Gate<K>, state: GateState) {
+    eventually(&format!("the gate is {state:?}"), async || gate.status().gate() == state).await;
+}
+
+pub async fn until_cache(replica: &Replica, state: CacheState) {
+    eventually(&format!("the cache is {state:?}"), async || {
+        replica.status().cache() == Some(state)
+    })
+    .await;
+}
+
+pub async fn until_refused<K: Key>(gate: &Gate<K>, key: &K) {
+    eventually("the key is refused", async || is_refused(gate, key).await).await;
+}
+
+pub async fn is_refused<K: Key>(gate: &Gate<K>, key: &K) -> bool {
+    gate.check(key).await == Verdict::Absent
+}
+
+/// The row is not refused now, nor once the gate has closed again.
+pub async fn assert_survives(gate: &Gate<i64>, id: i64) {
+    assert!(!is_refused(gate, &id).await, "{id} was refused at once");
+    until_refused(gate, &-1).await;
+    assert!(!is_refused(gate, &id).await, "{id} was refused after recovery");
+}
+
+pub async fn rebuilt<K: Key>(gate: &Gate<K>) {
+    let before = gate.status().builds();
+    gate.rebuild();
+    eventually("a new filter serves", async || gate.status().builds() > before).await;
+}
+
+pub async fn name_of(replica: &Replica, id: i64) -> Option<String> {
+    replica.get(&id).await.unwrap().map(|item| item.name.clone())
+}
+
+pub async fn assert_name(replica: &Replica, id: i64, name: &str) {
+    assert_eq!(name_of(replica, id).await.as_deref(), Some(name), "item {id}");
+}
+
+/// Reads a row until it comes from the cache.
+pub async fn until_cached(replica: &Replica, id: i64) {
+    eventually("the row is cached", async || {
+        let before = replica.status().lookups();
+        replica.get(&id).await.is_ok_and(|row| row.is_some())
+            && replica.status().lookups() == before
+    })
+    .await;
+}
+
+pub fn get_later(
+    replica: &Replica,
+    id: i64,
+) -> tokio::task::JoinHandle<Result<Option<Arc<Item>>, Error>> {
+    let replica = replica.clone();
+    tokio::spawn(async move { replica.get(&id).await })
+}
+
+/// Asks for distinct absent ids from many tasks, until the result is dropped.
+pub fn flood(replica: &Replica, tasks: i64) -> JoinSet<()> {
+    let flooder = |task: i64| {
+        let replica = replica.clone();
+        async move {
+            for id in (task + 1) << 40.. {
+                assert!(!matches!(replica.get(&id).await, Ok(Some(_))));
+                tokio::task::yield_now().await;
+            }
+        }
+    };
+    (0..tasks).map(flooder).collect()
+}
+
+#[track_caller]
+pub fn assert_setup_error(result: Result<impl Debug, Error>, words: &[&str]) {
+    let error = result.unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Setup, "{error}");
+    assert!(words.iter().all(|word| error.to_string().contains(word)), "{words:?} in {error}");
+}
+
+/// Sends a request such as `"GET /items/7"`.
+pub async fn send(app: &Router, request: &str) -> (StatusCode, String) {
+    let (method, uri) = request.split_once(' ').unwrap();
+    let request = Request::builder().method(method).uri(uri).body(Body::empty()).unwrap();
+    let (parts, body) = app.clone().oneshot(request).await.unwrap().into_parts();
+    (parts.status, String::from_utf8(to_bytes(body, 1 << 20).await.unwrap().into()).unwrap())
+}

@@ -1,0 +1,228 @@
+//! A database with a table of items, a cache, and replicas in front of them.
+
+use std::any::Any;
+
+use bloom_guard::{
+    Gate, GateBuilder, MemoryCache, Outcome, PgSetup, PgTable, ReadThroughBuilder, RedisCache,
+    SqliteTable,
+};
+use sqlx::{
+    AssertSqlSafe, PgPool, SqlitePool,
+    sqlite::{SqliteConnectOptions, SqliteJournalMode, SqliteSynchronous},
+};
+use test_servers::{Postgres, Proxy, Redis};
+
+use super::*;
+
+/// Items 1 to 100, each named "old".
+pub const ITEMS: &str = "CREATE TABLE items (id bigint PRIMARY KEY, name text NOT NULL);
+    WITH RECURSIVE n (id) AS (SELECT 1 UNION ALL SELECT id + 1 FROM n WHERE id < 100)
+    INSERT INTO items SELECT id, 'old' FROM n;";
+pub const BY_ID: &str = "SELECT id, name FROM items WHERE id = $1";
+
+pub struct World {
+    backends: Backends,
+    /// Holds up loaders after they have read their row.
+    pub brake: Brake,
+}
+
+enum Backends {
+    Servers(Box<Servers>),
+    Embedded { pool: SqlitePool, _dir: tempfile::TempDir },
+}
+
+/// Replicas reach both servers through the proxies. The test's own writes go direct.
+pub struct Servers {
+    pub postgres: Postgres,
+    pub redis: Redis,
+    pub to_postgres: Proxy,
+    pub to_redis: Proxy,
+    direct: PgPool,
+}
+
+impl Servers {
+    pub fn pool(&self) -> PgPool {
+        PgPool::connect_lazy(&Postgres::url_for("postgres", self.to_postgres.port)).unwrap()
+    }
+
+    pub fn table(&self) -> PgTable {
+        PgTable::new(self.pool(), "items", "id")
+    }
+
+    pub fn cache(&self, prefix: &str) -> RedisCache {
+        RedisCache::new(&format!("redis://127.0.0.1:{}", self.to_redis.port), prefix).unwrap()
+    }
+
+    /// Polls wait for this lock, once a transaction has ended. Lookups do not.
+    pub async fn block_the_log(&self) -> impl Any + use<> {
+        let lock = self.postgres.run("BEGIN; LOCK TABLE bloom_guard.log").await;
+        self.postgres.run("SELECT pg_current_xact_id()").await;
+        lock
+    }
+}
+
+impl World {
+    pub async fn servers() -> Self {
+        Self::servers_with(&[]).await
+    }
+
+    pub async fn servers_with(settings: &[&str]) -> Self {
+        let (postgres, redis) = tokio::join!(Postgres::start_with(settings), Redis::start());
+        let (to_postgres, to_redis) = tokio::join!(Proxy::to(postgres.port), Proxy::to(redis.port));
+        postgres.run(ITEMS).await;
+        let servers = Servers { direct: postgres.pool(), postgres, redis, to_postgres, to_redis };
+        servers.table().install().await.unwrap();
+        Self { backends: Backends::Servers(Box::new(servers)), brake: Brake::default() }
+    }
+
+    pub async fn embedded() -> Self {
+        let dir = tempfile::tempdir().unwrap();
+        let options = SqliteConnectOptions::new()
+            .filename(dir.path().join("items.db"))
+            .create_if_missing(true)
+            .journal_mode(SqliteJournalMode::Wal)
+            .synchronous(SqliteSynchronous::Off)
+            .busy_timeout(PATIENT);
+        let pool = SqlitePool::connect_with(options).await.unwrap();
+        sqlx::raw_sql(ITEMS).execute(&pool).await.unwrap();
+        SqliteTable::new(pool.clone(), "items", "id").install().await.unwrap();
+        Self { backends: Backends::Embedded { pool, _dir: dir }, brake: Brake::default() }
+    }
+
+    pub fn net(&self) -> &Servers {
+        let Backends::Servers(servers) = &self.backends else { panic!("this world is embedded") };
+        servers
+    }
+
+    pub fn net_mut(&mut self) -> &mut Servers {
+        let Backends::Servers(servers) = &mut self.backends else {
+            panic!("this world is embedded")
+        };
+        servers
+    }
+
+    pub fn sqlite(&self) -> Option<&SqlitePool> {
+        let Backends::Embedded { pool, .. } = &self.backends else { return None };
+        Some(pool)
+    }
+
+    /// Plain SQL, of which no replica is told.
+    pub async fn run(&self, sql: &str) {
+        let statements = sqlx::raw_sql(AssertSqlSafe(sql));
+        let result = match self.sqlite() {
+            Some(pool) => statements.execute(pool).await.map(drop),
+            None => statements.execute(&self.net().direct).await.map(drop),
+        };
+        result.unwrap_or_else(|error| panic!("{sql}: {error}"));
+    }
+
+    /// Runs `sql` in a transaction that commits when the returned future is awaited.
+    pub async fn begin(&self, sql: &'static str) -> futures_util::future::BoxFuture<'static, ()> {
+        if let Some(pool) = self.sqlite() {
+            let mut transaction = pool.begin().await.unwrap();
+            sqlx::query(sql).execute(&mut *transaction).await.unwrap();
+            return Box::pin(async { transaction.commit().await.unwrap() });
+        }
+        let mut transaction = self.net().direct.begin().await.unwrap();
+        sqlx::query(sql).execute(&mut *transaction).await.unwrap();
+        Box::pin(async { transaction.commit().await.unwrap() })
+    }
+
+    pub async fn insert(&self, id: i64) {
+        self.run(&format!("INSERT INTO items VALUES ({id}, 'new')")).await;
+    }
+
+    pub async fn insert_range(&self, first: i64, last: i64) {
+        self.run(&format!(
+            "WITH RECURSIVE n (id) AS (SELECT {first} UNION ALL SELECT id + 1 FROM n WHERE id < {last})
+             INSERT INTO items SELECT id, 'new' FROM n"
+        ))
+        .await;
+    }
+
+    pub async fn rename(&self, id: i64, name: &str) {
+        self.run(&format!("UPDATE items SET name = '{name}' WHERE id = {id}")).await;
+    }
+
+    pub async fn delete(&self, id: i64) {
+        self.run(&format!("DELETE FROM items WHERE id = {id}")).await;
+    }
+
+    /// Deletes a row that the filter knows, and reads it until a placeholder answers.
+    pub async fn leave_placeholder(&self, replica: &Replica, id: i64) {
+        self.delete(id).await;
+        let before = replica.status().requests(Outcome::Placeholder);
+        eventually("a placeholder answers", async || {
+            name_of(replica, id).await.is_none()
+                && replica.status().requests(Outcome::Placeholder) > before
+        })
+        .await;
+    }
+
+    pub fn builder(&self) -> GateBuilder<i64> {
+        match self.sqlite() {
+            Some(pool) => builder(SqliteTable::new(pool.clone(), "items", "id")),
+            None => builder(self.net().table()),
+        }
+    }
+
+    /// Installs triggers on `table.column`, and returns a gate's builder for them.
+    pub async fn install<K: Key>(
+        &self,
+        table: &str,
+        column: &str,
+        join: Option<(&str, &str)>,
+    ) -> GateBuilder<K> {
+        if let Some(pool) = self.sqlite() {
+            let source = SqliteTable::new(pool.clone(), table, column);
+            let source = join.into_iter().fold(source, |source, (t, c)| source.joins(t, c));
+            source.install().await.unwrap();
+            return builder(source);
+        }
+        let setup =
+            join.into_iter().fold(PgSetup::new(table, column), |setup, (t, c)| setup.joins(t, c));
+        let source = PgTable::with_setup(self.net().pool(), setup);
+        source.install().await.unwrap();
+        builder(source)
+    }
+
+    pub async fn replica(&self) -> Replica {
+        self.replica_with(self.builder()).await
+    }
+
+    pub async fn replica_with(&self, gate: GateBuilder<i64>) -> Replica {
+        self.read_through(&started(gate).await, BY_ID).start().await.unwrap()
+    }
+
+    /// A replica with the default deadline for Redis, which does not wait for its first filter.
+    pub async fn hasty_replica(&self, gate: GateBuilder<i64>) -> Replica {
+        let read_through = self.read_through(&gate.start().await.unwrap(), BY_ID);
+        read_through.cache_deadline(Duration::from_millis(100)).start().await.unwrap()
+    }
+
+    pub fn read_through(
+        &self,
+        gate: &Gate<i64>,
+        query: &'static str,
+    ) -> ReadThroughBuilder<i64, Item> {
+        let sqlite = self.sqlite().cloned();
+        let postgres = sqlite.is_none().then(|| self.net().pool());
+        let brake = self.brake.clone();
+        let loader = move |id: i64| {
+            let (sqlite, postgres, brake) = (sqlite.clone(), postgres.clone(), brake.clone());
+            async move {
+                let row = match sqlite {
+                    Some(pool) => sqlx::query_as(query).bind(id).fetch_optional(&pool).await,
+                    None => sqlx::query_as(query).bind(id).fetch_optional(&postgres.unwrap()).await,
+                };
+                brake.pass().await;
+                row
+            }
+        };
+        let read_through = match self.sqlite() {
+            Some(_) => gate.read_through(MemoryCache::new(1 << 20), loader),
+            None => gate.read_through(self.net().cache("items"), loader),
+        };
+        read_through.cache_deadline(PATIENT)
+    }
+}
