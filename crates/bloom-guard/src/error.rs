@@ -52,6 +52,16 @@ impl Error {
         Self::unavailable(format!("{who} did not answer within {deadline:?}"))
     }
 
+    /// A failure to reach a server. rustls reports a certificate that it does not trust as an I/O
+    /// error like any other, but waiting won't mend that one.
+    pub(crate) fn from_network(message: String) -> Self {
+        if message.contains("invalid peer certificate") {
+            Self::setup(format!("{message}. Fix: check the host's name and the root certificates"))
+        } else {
+            Self::unavailable(message)
+        }
+    }
+
     pub(crate) fn is_setup(&self) -> bool {
         self.kind == ErrorKind::Setup
     }

@@ -48,9 +48,9 @@ impl Redis {
         }
         for other in &nodes[1..] {
             let own_line: String = other.query("CLUSTER NODES").await;
-            let (port, bus) =
-                own_line.split([':', ' ', ',']).nth(2).unwrap().split_once('@').unwrap();
-            nodes[0].run(&format!("CLUSTER MEET 127.0.0.1 {port} {bus}")).await;
+            let bus = own_line.split(['@', ' ', ',']).nth(2).unwrap();
+            let port = bus.parse::<u16>().unwrap() - 10_000;
+            nodes[0].run(&format!("CLUSTER MEET 127.0.0.1 {port}")).await;
         }
         for node in &nodes {
             eventually("the cluster has formed", async || {

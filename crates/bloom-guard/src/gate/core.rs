@@ -1,11 +1,17 @@
 //! What a gate's handles and tasks share, whatever the key's type.
 
 use std::{
-    sync::atomic::{AtomicU8, Ordering::Relaxed},
+    sync::{
+        Arc,
+        atomic::{AtomicU8, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
-use tokio::{sync::Notify, time::Instant};
+use tokio::{
+    sync::{Mutex, Notify},
+    time::Instant,
+};
 
 use super::{builder::Settings, follower::GateView};
 use crate::{
@@ -22,6 +28,8 @@ pub(crate) struct Core {
     pub(super) settings: Settings,
     pub(super) freshness: Freshness<GateView>,
     pub(super) rebuild_requested: Notify,
+    /// Held while the snapshot is read or written.
+    pub(super) disk: Arc<Mutex<()>>,
     mode: AtomicU8,
     pub limit: Limit,
     pub telemetry: Telemetry,
@@ -32,6 +40,7 @@ impl Core {
         Self {
             freshness: Freshness::new(settings.pace, GateView::default()),
             rebuild_requested: Notify::new(),
+            disk: Arc::default(),
             mode: AtomicU8::new(settings.mode as u8),
             limit: Limit::new(settings.max_lookups, settings.max_queued, settings.lookup_deadline),
             telemetry: Telemetry::new(settings.name.clone()),

@@ -93,7 +93,7 @@ pub(super) async fn resume(core: &Core, link: &mut Link) -> Result<Option<Tracke
     let Some(path) = &core.settings.snapshot_path else { return Ok(None) };
     link.connect().await?;
     let (file, owner, max_bytes) = (path.clone(), Owner::of(core), core.settings.max_filter_bytes);
-    let cause = match on_disk(move || read(&file, &owner, max_bytes)).await {
+    let cause = match on_disk(core, move || read(&file, &owner, max_bytes)).await {
         Ok(mut filter) => match filter.catch_up(link, core.kind).await? {
             None => return Ok(Some(filter)),
             Some(lost) => Unusable::Outdated(lost),
@@ -110,17 +110,26 @@ pub(super) async fn save(core: &Core) {
     let Some(path) = &core.settings.snapshot_path else { return };
     let Some(filter) = core.freshness.latest().view.followed().cloned() else { return };
     let (file, header) = (path.clone(), Header { owner: Owner::of(core), history: filter.history });
-    if let Err(cause) = on_disk(move || write(&file, &header, &filter.bits)).await {
+    if let Err(cause) = on_disk(core, move || write(&file, &header, &filter.bits)).await {
         tracing::warn!(guard = core.name(), ?path, %cause, "the snapshot was not saved");
     }
 }
 
-async fn on_disk<T, E>(work: impl FnOnce() -> Result<T, E> + Send + 'static) -> Result<T, E>
+/// Blocking work goes on when its task is ended. It holds the lock, so that an older save never
+/// lands after the one at shutdown, and a disk that hangs takes one thread.
+async fn on_disk<T, E>(
+    core: &Core,
+    work: impl FnOnce() -> Result<T, E> + Send + 'static,
+) -> Result<T, E>
 where
     T: Send + 'static,
     E: From<io::Error> + Send + 'static,
 {
-    let finished = timeout(DISK_DEADLINE, spawn_blocking(work)).await.map_err(io::Error::from)?;
+    let in_turn = async {
+        let turn = core.disk.clone().lock_owned().await;
+        spawn_blocking(move || (work(), turn).0).await
+    };
+    let finished = timeout(DISK_DEADLINE, in_turn).await.map_err(io::Error::from)?;
     finished.map_err(io::Error::from)?
 }
 

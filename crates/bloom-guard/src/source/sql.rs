@@ -51,7 +51,7 @@ impl From<sqlx::Error> for Error {
             sqlx::Error::Database(cause) => {
                 Self::unavailable(format!("the database failed: {}", cause.message()))
             }
-            _ => Self::unavailable(error.to_string()),
+            _ => Self::from_network(error.to_string()),
         }
     }
 }

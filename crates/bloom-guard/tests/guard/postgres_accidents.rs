@@ -1,1 +1,308 @@
+//! Ways for a row to bypass the log. Each opens the gate, which then closes again by itself.
+//!
+//! An accident is one transaction, or happens while the gate is cut off, so no poll sees it half done.
 
+use bloom_guard::{Gate, GateState, PgTable, Verdict};
+use sqlx::PgPool;
+use test_servers::{Flow, Postgres, Proxy};
+
+use crate::{postgres_writes::PARTITIONED, *};
+
+const INSERT: &str = "INSERT INTO items VALUES (500, 'new')";
+
+/// A gate that reaches `postgres` through a proxy.
+async fn proxied_gate(postgres: &Postgres) -> (Proxy, Gate<i64>) {
+    postgres.run(ITEMS).await;
+    let proxy = Proxy::to(postgres.port).await;
+    let pool = PgPool::connect_lazy(&Postgres::url_for("postgres", proxy.port)).unwrap();
+    let table = PgTable::new(pool, "items", "id");
+    table.install().await.unwrap();
+    (proxy, started(builder(table)).await)
+}
+
+/// The accident leaves a healthy set-up, and a row that the log does not tell of.
+async fn assert_heals(schema: &str, accident: &str, id: i64) {
+    let postgres = Postgres::start().await;
+    let (_, gate) = gate_on(&postgres, schema).await;
+    postgres.run(accident).await;
+    assert_survives(&gate, id).await;
+    assert_eq!(gate.status().builds(), 2, "{accident}");
+}
+
+/// The accident leaves a set-up that needs `install` again.
+async fn assert_breaks(schema: &str, accident: &str, cause: &str) {
+    let postgres = Postgres::start().await;
+    let (table, gate) = gate_on(&postgres, schema).await;
+    postgres.run(&format!("{accident}; {INSERT} ON CONFLICT DO NOTHING")).await;
+    assert!(!is_refused(&gate, &500).await, "{accident}");
+    until_gate(&gate, GateState::Broken).await;
+    eventually(&format!("the cause has {cause:?}"), async || {
+        gate.status().cause().is_some_and(|given| given.contains(cause))
+    })
+    .await;
+    assert_eq!(gate.check(&-1).await, Verdict::Unverified);
+
+    table.install().await.unwrap();
+    assert_survives(&gate, 500).await;
+}
+
+#[tokio::test]
+async fn a_trigger_that_was_off_between_two_polls() {
+    let accident = format!(
+        "ALTER TABLE items DISABLE TRIGGER bloom_guard_1_rows; {INSERT};
+         ALTER TABLE items ENABLE ALWAYS TRIGGER bloom_guard_1_rows"
+    );
+    assert_heals(ITEMS, &accident, 500).await;
+}
+
+#[tokio::test]
+async fn triggers_that_were_enabled_again_but_not_always() {
+    let accident = format!(
+        "ALTER TABLE items DISABLE TRIGGER ALL; {INSERT}; ALTER TABLE items ENABLE TRIGGER ALL"
+    );
+    assert_breaks(ITEMS, &accident, "ALWAYS").await;
+}
+
+#[tokio::test]
+async fn a_trigger_disabled_on_one_partition() {
+    assert_breaks(PARTITIONED, "ALTER TABLE low DISABLE TRIGGER ALL", "ALWAYS").await;
+}
+
+#[tokio::test]
+async fn a_trigger_function_that_was_replaced() {
+    let accident = "CREATE OR REPLACE FUNCTION bloom_guard.log_1() RETURNS trigger
+                    LANGUAGE plpgsql AS 'BEGIN RETURN NULL; END'";
+    assert_breaks(ITEMS, accident, "changed").await;
+}
+
+#[tokio::test]
+async fn a_filled_table_attached_as_a_partition() {
+    let accident = "CREATE TABLE filled (LIKE items); INSERT INTO filled VALUES (2500, 'new');
+                    ALTER TABLE high ATTACH PARTITION filled FOR VALUES FROM (2000) TO (3000)";
+    assert_heals(PARTITIONED, accident, 2500).await;
+}
+
+#[tokio::test]
+async fn a_partition_detached_filled_and_attached_again() {
+    let accident = "ALTER TABLE items DETACH PARTITION low; INSERT INTO low VALUES (500, 'new');
+                    ALTER TABLE items ATTACH PARTITION low FOR VALUES FROM (0) TO (1000)";
+    assert_heals(PARTITIONED, accident, 500).await;
+}
+
+#[tokio::test]
+async fn a_rename_swap() {
+    let accident = "CREATE TABLE next (LIKE items); ALTER TABLE items RENAME TO previous;
+                    ALTER TABLE next RENAME TO items";
+    assert_breaks(ITEMS, accident, "missing").await;
+}
+
+#[tokio::test]
+async fn drop_and_create() {
+    assert_breaks(ITEMS, &format!("DROP TABLE items; {}", ITEMS.trim_end_matches(';')), "missing")
+        .await;
+}
+
+#[tokio::test]
+async fn a_table_that_shadows_ours_on_the_search_path() {
+    let accident = "CREATE SCHEMA postgres; CREATE TABLE postgres.items (LIKE public.items)";
+    assert_breaks(ITEMS, accident, "not installed").await;
+}
+
+#[tokio::test]
+async fn the_whole_schema_dropped() {
+    assert_breaks(ITEMS, "DROP SCHEMA bloom_guard CASCADE", "not installed").await;
+}
+
+#[tokio::test]
+async fn the_log_truncated() {
+    assert_heals(ITEMS, &format!("{INSERT}; TRUNCATE bloom_guard.log"), 500).await;
+}
+
+#[tokio::test]
+async fn log_rows_deleted_or_edited_by_hand() {
+    assert_heals(ITEMS, &format!("{INSERT}; DELETE FROM bloom_guard.log"), 500).await;
+    assert_heals(ITEMS, &format!("{INSERT}; UPDATE bloom_guard.log SET key = '0'"), 500).await;
+}
+
+#[tokio::test]
+async fn the_key_column_retyped_under_a_writer_that_stays_connected() {
+    let postgres = Postgres::start().await;
+    let (_, gate) = gate_on(&postgres, ITEMS).await;
+    let mut writer = postgres.run(INSERT).await;
+    postgres.run("ALTER TABLE items ALTER id TYPE int USING id + 1000").await;
+    assert_survives(&gate, 1007).await;
+
+    sqlx::raw_sql("INSERT INTO items VALUES (600, '')").execute(&mut writer).await.unwrap();
+    assert_survives(&gate, 600).await;
+    assert_eq!(gate.status().builds(), 2);
+}
+
+#[tokio::test]
+async fn the_key_column_renamed_fails_no_write() {
+    let postgres = Postgres::start().await;
+    let (_, gate) = gate_on(&postgres, ITEMS).await;
+    postgres
+        .run(&format!(
+            "ALTER TABLE items RENAME id TO sku; {INSERT}; DELETE FROM items WHERE sku = 1"
+        ))
+        .await;
+    assert!(!is_refused(&gate, &500).await);
+    until_gate(&gate, GateState::Broken).await;
+    postgres.run("ALTER TABLE items RENAME sku TO id").await;
+    assert_survives(&gate, 500).await;
+}
+
+#[tokio::test]
+async fn an_inheritance_child_added_later() {
+    let postgres = Postgres::start().await;
+    let (_, gate) = gate_on(&postgres, ITEMS).await;
+    postgres.run("CREATE TABLE heir () INHERITS (items); INSERT INTO heir VALUES (500, '')").await;
+    assert!(!is_refused(&gate, &500).await);
+    until_gate(&gate, GateState::Broken).await;
+}
+
+#[tokio::test]
+async fn a_table_rewritten_while_a_build_waits_for_it() {
+    let postgres = Postgres::start().await;
+    let (_, gate) = gate_on(&postgres, ITEMS).await;
+    let mut rewrite =
+        postgres.run("BEGIN; ALTER TABLE items ADD noise float8 DEFAULT random()").await;
+    gate.rebuild();
+    eventually("the build waits", async || {
+        postgres.number("SELECT count(*) FROM pg_locks WHERE NOT granted").await > 0
+    })
+    .await;
+    sqlx::raw_sql("COMMIT").execute(&mut rewrite).await.unwrap();
+    eventually("the build is done", async || gate.status().builds() == 2).await;
+    assert_eq!(gate.status().filter().unwrap().keys(), 100);
+}
+
+#[tokio::test]
+async fn a_follower_that_fell_behind_the_pruned_log() {
+    let postgres = Postgres::start().await;
+    let (proxy, gate) = proxied_gate(&postgres).await;
+    // The row's transaction is older than the cursor, and still open when the cursor is taken.
+    let mut slow = postgres.run(&format!("BEGIN; {INSERT}")).await;
+    postgres.run("UPDATE bloom_guard.state SET retention = '0'").await;
+    assert!(is_refused(&gate, &500).await);
+
+    proxy.set(Flow::Refused);
+    sqlx::raw_sql("COMMIT").execute(&mut slow).await.unwrap();
+    eventually("the log is empty", async || {
+        postgres.run("SELECT bloom_guard.prune()").await;
+        postgres.number("SELECT count(*) FROM bloom_guard.log").await == 0
+    })
+    .await;
+    postgres.run("UPDATE bloom_guard.state SET retention = '1 hour'").await;
+    proxy.set(Flow::Open);
+    assert_survives(&gate, 500).await;
+    assert_eq!(gate.status().builds(), 2);
+}
+
+#[tokio::test]
+async fn an_exclusive_lock_on_the_log() {
+    let world = World::servers().await;
+    let gate =
+        started(world.builder().evidence_deadline(std::time::Duration::from_millis(250))).await;
+    let lock = world.net().block_the_log().await;
+    assert_eq!(gate.check(&-1).await, Verdict::Unverified);
+    until_gate(&gate, GateState::Unreachable).await;
+    drop(lock);
+    until_refused(&gate, &-1).await;
+    assert_eq!(gate.status().builds(), 1);
+}
+
+/// Moves the cursor far past any transaction id that a copy made before this has used.
+async fn run_ahead(postgres: &Postgres, gate: &Gate<i64>) {
+    postgres.run(&"BEGIN; SELECT pg_current_xact_id(); COMMIT;".repeat(50)).await;
+    assert!(is_refused(gate, &500).await);
+}
+
+/// Inserts with a transaction id that the cursor has already passed, and then overtakes the cursor.
+async fn reuse_transaction_ids(postgres: &Postgres) {
+    postgres.run(INSERT).await;
+    postgres.run(&"BEGIN; SELECT pg_current_xact_id(); COMMIT;".repeat(200)).await;
+}
+
+#[tokio::test]
+async fn a_crash() {
+    let mut postgres = Postgres::start().await;
+    let (proxy, gate) = proxied_gate(&postgres).await;
+    run_ahead(&postgres, &gate).await;
+    proxy.set(Flow::Refused);
+    postgres.crash();
+    postgres.resume().await;
+    reuse_transaction_ids(&postgres).await;
+    proxy.set(Flow::Open);
+    assert_survives(&gate, 500).await;
+    assert_eq!(gate.status().builds(), 2);
+}
+
+#[tokio::test]
+async fn a_restore_from_an_older_copy() {
+    let postgres = Postgres::start().await;
+    let (proxy, gate) = proxied_gate(&postgres).await;
+    let mut restored = postgres.backup(false);
+    postgres.run("DELETE FROM items WHERE id = 7").await;
+    rebuilt(&gate).await;
+    run_ahead(&postgres, &gate).await;
+
+    restored.resume().await;
+    reuse_transaction_ids(&restored).await;
+    proxy.redirect(restored.port);
+    assert_survives(&gate, 500).await;
+    assert_survives(&gate, 7).await;
+}
+
+#[tokio::test]
+async fn a_promoted_standby_that_had_fallen_behind() {
+    let mut primary = Postgres::start().await;
+    let (proxy, gate) = proxied_gate(&primary).await;
+    let mut standby = primary.backup(true);
+    run_ahead(&primary, &gate).await;
+    primary.crash();
+
+    standby.resume().await;
+    proxy.redirect(standby.port);
+    eventually("the standby is noticed", async || {
+        gate.status().cause().is_some_and(|cause| cause.contains("standby"))
+    })
+    .await;
+    proxy.set(Flow::Refused);
+    standby.run("SELECT pg_promote()").await;
+    reuse_transaction_ids(&standby).await;
+    proxy.set(Flow::Open);
+    assert_survives(&gate, 500).await;
+}
+
+#[tokio::test]
+async fn a_dump_restored_into_a_new_cluster() {
+    let (old, new) = tokio::join!(Postgres::start(), Postgres::start());
+    let (proxy, gate) = proxied_gate(&old).await;
+    old.run(&"BEGIN; SELECT pg_current_xact_id(); COMMIT;".repeat(2000)).await;
+    old.run(
+        "UPDATE bloom_guard.state SET horizon = pg_current_snapshot(); UPDATE items SET name = ''",
+    )
+    .await;
+    old.dump_into(&new);
+    new.run(INSERT).await;
+
+    proxy.redirect(new.port);
+    assert_survives(&gate, 500).await;
+    new.run("INSERT INTO items VALUES (501, '')").await;
+    assert_survives(&gate, 501).await;
+    assert_eq!(gate.status().builds(), 2);
+    assert_eq!(new.number("SELECT count(*) FROM bloom_guard.log").await, 2);
+}
+
+/// The stated limit: nothing on the old primary shows that it has been replaced.
+#[tokio::test]
+async fn an_old_primary_that_keeps_running_is_not_noticed() {
+    let primary = Postgres::start().await;
+    let (_, gate) = gate_on(&primary, ITEMS).await;
+    let mut standby = primary.backup(true);
+    standby.resume().await;
+    standby.run("SELECT pg_promote()").await;
+    standby.run(INSERT).await;
+    assert!(is_refused(&gate, &500).await);
+}

@@ -173,12 +173,17 @@ fn parse_all(
 impl From<RedisError> for Error {
     fn from(error: RedisError) -> Self {
         use redis::ErrorKind::{AuthenticationFailed, InvalidClientConfig};
-        if matches!(error.kind(), AuthenticationFailed | InvalidClientConfig)
+        // The handshake's SELECT loses the server's error code.
+        let text = error.to_string();
+        let is_select_refused =
+            text.contains("refused to switch database") && !text.contains("busy");
+        if is_select_refused
+            || matches!(error.kind(), AuthenticationFailed | InvalidClientConfig)
             || matches!(error.code(), Some("NOAUTH" | "WRONGPASS" | "NOPERM"))
         {
             Self::setup(format!("Redis refused: {error}. Fix: check the URL and its credentials"))
         } else {
-            Self::unavailable(format!("Redis failed: {error}"))
+            Self::from_network(format!("Redis failed: {error}"))
         }
     }
 }
