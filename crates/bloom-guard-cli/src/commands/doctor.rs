@@ -1,0 +1,37 @@
+use std::io::Write;
+
+use anyhow::{Context, ensure};
+use bloom_guard::PgTable;
+use sqlx::PgPool;
+
+use super::{Finding, sql::Tables};
+
+#[derive(clap::Args)]
+pub struct Doctor {
+    /// The URL that the service uses, so that its role's rights are the ones checked.
+    #[arg(long, env = "DATABASE_URL", hide_env_values = true)]
+    database_url: String,
+    #[command(flatten)]
+    tables: Tables,
+}
+
+impl Doctor {
+    #[tokio::main(flavor = "current_thread")]
+    pub async fn run(self, out: &mut impl Write) -> anyhow::Result<Finding> {
+        let url = &self.database_url;
+        ensure!(
+            url.starts_with("postgres://") || url.starts_with("postgresql://"),
+            "the database URL must begin with postgres://"
+        );
+        let pool = PgPool::connect_lazy(url).context("the database URL is malformed")?;
+        let faults = PgTable::with_setup(pool, self.tables.setup()).diagnose().await?;
+        for fault in &faults {
+            writeln!(out, "fault: {}\n  fix: {}", fault.cause(), fault.fix())?;
+        }
+        if !faults.is_empty() {
+            return Ok(Finding::Fault);
+        }
+        writeln!(out, "ok: server, rights, key type, row-level security, triggers and log size")?;
+        Ok(Finding::Nothing)
+    }
+}

@@ -1,0 +1,44 @@
+//! The `bloom-guard` program.
+
+mod commands;
+
+use std::{io::Write, process::ExitCode};
+
+use clap::Parser;
+
+use self::commands::{Finding, doctor::Doctor, plan::Plan, replay::Replay, sql::Sql};
+
+/// Plan, install, check and load-test bloom-guard.
+#[derive(Parser)]
+#[command(name = "bloom-guard", version, after_help = EXIT_CODES)]
+enum Command {
+    /// Work out a filter's size.
+    Plan(Plan),
+    /// Print the SQL that installs or removes a table's triggers.
+    Sql(Sql),
+    /// Check a live set-up, and print each fault with its fix.
+    Doctor(Doctor),
+    /// Send attack traffic, or recorded traffic, to your own service.
+    Replay(Replay),
+}
+
+const EXIT_CODES: &str =
+    "Exit codes: 0 all is well, 1 a fault or a false 404 was found, 2 the command could not run.";
+
+fn main() -> ExitCode {
+    let out = &mut std::io::stdout();
+    let result = match Command::parse() {
+        Command::Plan(plan) => plan.run(out),
+        Command::Sql(sql) => sql.run(out),
+        Command::Doctor(doctor) => doctor.run(out),
+        Command::Replay(replay) => replay.run(out),
+    };
+    match result {
+        Ok(Finding::Nothing) => ExitCode::SUCCESS,
+        Ok(Finding::Fault) => ExitCode::from(1),
+        Err(error) => {
+            writeln!(std::io::stderr(), "error: {error:#}").ok();
+            ExitCode::from(2)
+        }
+    }
+}

@@ -1,0 +1,123 @@
+//! Talking to the target.
+
+use std::{
+    sync::{
+        Mutex, MutexGuard, PoisonError,
+        atomic::{AtomicI64, Ordering::Relaxed},
+    },
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, bail};
+use reqwest::{
+    Method, RequestBuilder, Response, StatusCode, header::CONTENT_TYPE, redirect::Policy,
+};
+use serde_json::Value;
+
+use super::{Class, Step, Target, report::Tally};
+
+const REQUEST_DEADLINE: Duration = Duration::from_secs(5);
+const MAX_BODY_BYTES: usize = 16 << 20;
+const LOOKUPS_METRIC: &str = "bloom_guard_lookups_total";
+
+pub(super) struct Client {
+    pub target: Target,
+    http: reqwest::Client,
+    tally: Mutex<Tally>,
+    /// The highest integer id that was created here.
+    pub newest_id: AtomicI64,
+}
+
+impl Client {
+    pub fn new(target: &Target) -> anyhow::Result<Self> {
+        let http = reqwest::Client::builder()
+            .no_proxy()
+            .redirect(Policy::none())
+            .timeout(REQUEST_DEADLINE)
+            .user_agent("bloom-guard-replay")
+            .build()?;
+        let tally = Mutex::new(Tally::new()?);
+        Ok(Self { target: target.clone(), http, tally, newest_id: AtomicI64::new(0) })
+    }
+
+    pub fn tally(&self) -> MutexGuard<'_, Tally> {
+        self.tally.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub async fn check_reachable(&self) -> anyhow::Result<()> {
+        let answer =
+            self.request(Method::HEAD, "/").send().await.map_err(reqwest::Error::without_url);
+        answer.map(drop).with_context(|| format!("{} does not answer", self.target.name))
+    }
+
+    pub async fn send(&self, step: Step, due: Instant) {
+        match step {
+            Step::Read { method, path, class } => self.read(method, &path, class, due).await,
+            Step::Create(body) => match self.create(&body).await {
+                Ok(path) => {
+                    self.tally().created += 1;
+                    self.read(Method::GET, &path, Class::Real, Instant::now()).await;
+                }
+                Err(_) => self.tally().failed_creates += 1,
+            },
+        }
+    }
+
+    async fn read(&self, method: Method, path: &str, class: Class, due: Instant) {
+        let exchange = async {
+            let mut response = self.request(method, path).send().await?;
+            while response.chunk().await?.is_some() {}
+            reqwest::Result::<StatusCode>::Ok(response.status())
+        };
+        let status = exchange.await.ok();
+        self.tally().record(class, path, status, due.elapsed());
+    }
+
+    /// Returns the new row's path.
+    pub async fn create(&self, body: &str) -> anyhow::Result<String> {
+        let template = self.target.template()?;
+        let post = self.request(Method::POST, template.collection());
+        let answer =
+            text_of(post.header(CONTENT_TYPE, "application/json").body(body.to_owned())).await?;
+        match serde_json::from_str::<Value>(&answer).ok().as_ref().map(|row| &row["id"]) {
+            Some(Value::String(id)) => Ok(template.path(id)),
+            Some(Value::Number(id)) => {
+                self.newest_id.fetch_max(id.as_i64().unwrap_or_default(), Relaxed);
+                Ok(template.path(&id.to_string()))
+            }
+            _ => bail!("its answer is not JSON with an \"id\""),
+        }
+    }
+
+    pub async fn delete(&self, path: &str) -> anyhow::Result<()> {
+        text_of(self.request(Method::DELETE, path)).await.map(drop)
+    }
+
+    /// The sum over all of the target's guards, if it exposes one.
+    pub async fn lookups(&self) -> anyhow::Result<Option<u64>> {
+        let Some(url) = self.target.metrics.clone() else { return Ok(None) };
+        let context = || format!("the metrics of {} can't be read", self.target.name);
+        let text = text_of(self.http.get(url)).await.with_context(context)?;
+        let samples = text.lines().filter_map(|line| {
+            let sample =
+                line.strip_prefix(LOOKUPS_METRIC).filter(|rest| rest.starts_with(['{', ' ']))?;
+            sample.rsplit('}').next()?.split_whitespace().next()?.parse::<f64>().ok()
+        });
+        Ok(samples.reduce(|a, b| a + b).map(|sum| sum as u64))
+    }
+
+    fn request(&self, method: Method, path: &str) -> RequestBuilder {
+        self.http.request(method, self.target.url(path))
+    }
+}
+
+async fn text_of(request: RequestBuilder) -> anyhow::Result<String> {
+    let sent = request.send().await.and_then(Response::error_for_status);
+    let mut response = sent.map_err(reqwest::Error::without_url)?;
+    let mut body = Vec::new();
+    while let Some(chunk) = response.chunk().await? {
+        body.extend_from_slice(&chunk);
+        anyhow::ensure!(body.len() <= MAX_BODY_BYTES, "its answer is larger than 16 MiB");
+    }
+    Ok(String::from_utf8(body)?)
+}

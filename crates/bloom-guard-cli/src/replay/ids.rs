@@ -1,0 +1,108 @@
+//! Ids that exist, and the making of ones that don't.
+
+use std::{ops::RangeInclusive, path::Path, sync::Arc};
+
+use anyhow::{Context, ensure};
+use rand::{Rng, RngExt};
+use uuid::Uuid;
+
+use super::lines::Lines;
+
+const MAX_LISTED: usize = 10_000_000;
+
+#[derive(Clone)]
+pub enum Ids {
+    Range(RangeInclusive<i64>),
+    /// Sorted, and not empty.
+    List(Arc<[String]>),
+}
+
+/// What the real ids look like, which absent ones imitate.
+#[derive(Clone, Copy)]
+pub(super) enum Shape {
+    Integer { highest: i64 },
+    Uuid,
+    Text,
+}
+
+impl Ids {
+    /// Reads `FIRST..LAST`, or else the file of that name.
+    pub fn parse(text: &str) -> anyhow::Result<Self> {
+        let ends = text.split_once("..").map(|(first, last)| {
+            [first, last.trim_start_matches('=')]
+                .map(|end| end.trim().replace('_', "").parse::<i64>())
+        });
+        if let Some([Ok(first), Ok(last)]) = ends {
+            ensure!(first <= last, "the range {text} is empty");
+            return Ok(Self::Range(first..=last));
+        }
+        let mut lines = Lines::open(Path::new(text)).context("--real is no range like 1..1000")?;
+        let mut ids = Vec::new();
+        while let Some(line) = lines.next()? {
+            let unreadable =
+                || format!("line {} of {text} is not one id: {:?}", line.number, line.excerpt());
+            ids.push(line.as_id().with_context(unreadable)?.to_owned());
+            ensure!(
+                ids.len() <= MAX_LISTED,
+                "{text} has more than {MAX_LISTED} ids; a sample will do"
+            );
+        }
+        // A column's name above its numbers would pass for an id, and then for a false 404.
+        if let [first, rest @ ..] = &ids[..]
+            && matches!(Shape::of(std::slice::from_ref(first)), Shape::Text)
+            && !rest.is_empty()
+        {
+            ensure!(
+                matches!(Shape::of(rest), Shape::Text),
+                "{text} begins with {first:?}, which is not like its ids. Fix: remove that line"
+            );
+        }
+        ensure!(!ids.is_empty(), "{text} has no ids");
+        ids.sort_unstable();
+        Ok(Self::List(ids.into()))
+    }
+
+    pub(super) fn pick(&self, rng: &mut impl Rng) -> String {
+        match self {
+            Self::Range(range) => rng.random_range(range.clone()).to_string(),
+            Self::List(ids) => ids[rng.random_range(0..ids.len())].clone(),
+        }
+    }
+
+    pub(super) fn contains(&self, id: &str) -> bool {
+        match self {
+            Self::Range(range) => id.parse().is_ok_and(|id| range.contains(&id)),
+            Self::List(ids) => ids.binary_search_by(|listed| listed.as_str().cmp(id)).is_ok(),
+        }
+    }
+
+    pub(super) fn shape(&self) -> Shape {
+        match self {
+            Self::Range(range) => Shape::Integer { highest: *range.end() },
+            Self::List(ids) => Shape::of(ids),
+        }
+    }
+}
+
+impl Shape {
+    fn of(ids: &[String]) -> Self {
+        let highest =
+            ids.iter().try_fold(i64::MIN, |highest, id| Some(highest.max(id.parse().ok()?)));
+        match highest {
+            Some(highest) => Self::Integer { highest },
+            None if ids.iter().all(|id| Uuid::parse_str(id).is_ok()) => Self::Uuid,
+            None => Self::Text,
+        }
+    }
+
+    /// The `n`th id past the real ones. Different `n` give different ids.
+    pub fn absent(self, n: u64) -> String {
+        match self {
+            Self::Integer { highest } => {
+                highest.wrapping_add_unsigned(n).wrapping_add(1).to_string()
+            }
+            Self::Uuid => Uuid::from_u64_pair(0xb100_0000_0000_4000, n).to_string(),
+            Self::Text => format!("absent-{n:x}"),
+        }
+    }
+}

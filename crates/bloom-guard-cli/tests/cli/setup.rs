@@ -1,0 +1,97 @@
+//! `sql` and `doctor`.
+
+use test_servers::{Postgres, free_port};
+
+use crate::{Run, bloom_guard, bloom_guard_with};
+
+const SHOP: &str =
+    "CREATE ROLE app LOGIN; CREATE TABLE products (id bigint PRIMARY KEY, price numeric);
+                    CREATE TABLE prices (product_id bigint)";
+
+fn doctor(postgres: &Postgres, arguments: &str) -> Run {
+    let url = Postgres::url_for("app", postgres.port);
+    bloom_guard(&format!("doctor --database-url {url} {arguments}"))
+}
+
+async fn apply(postgres: &Postgres, arguments: &str) {
+    let sql = bloom_guard(&format!("sql {arguments}"));
+    sql.assert(0, &[]);
+    postgres.run(&sql.out).await;
+}
+
+#[tokio::test]
+async fn the_doctors_fixes_lead_to_a_healthy_set_up() {
+    let postgres = Postgres::start().await;
+    postgres.run(SHOP).await;
+    let tables = "--table products --join prices product_id";
+    doctor(&postgres, tables)
+        .assert(1, &["is not installed", "fix: run the output of `bloom-guard sql`"]);
+
+    apply(&postgres, "--table products --keys-only").await;
+    doctor(&postgres, tables).assert(1, &["may not read the change log", "--role", "GRANT SELECT"]);
+
+    apply(&postgres, "--table products --keys-only --role app").await;
+    doctor(&postgres, "--table products --keys-only").assert(0, &["ok:"]);
+    doctor(&postgres, tables)
+        .assert(1, &["logs keys only", r#""prices"."product_id" are not installed"#]);
+
+    for _ in 0..2 {
+        apply(&postgres, &format!("{tables} --role app")).await;
+        doctor(&postgres, tables).assert(0, &["ok:"]);
+    }
+    for _ in 0..2 {
+        apply(&postgres, &format!("{tables} --uninstall")).await;
+    }
+    let left = "SELECT (SELECT count(*) FROM pg_trigger WHERE NOT tgisinternal)
+                     + (SELECT count(*) FROM pg_namespace WHERE nspname = 'bloom_guard')";
+    assert_eq!(postgres.number(left).await, 0);
+}
+
+#[tokio::test]
+async fn the_doctor_lists_every_fault_at_once() {
+    let postgres = Postgres::start().await;
+    postgres.run(SHOP).await;
+    apply(&postgres, "--table products --role app").await;
+    let mut standby = postgres.backup(true);
+    standby.resume().await;
+    doctor(&standby, "--table products")
+        .assert(1, &["is a standby", "fix: connect to the primary"]);
+    doctor(&postgres, "--table Products").assert(1, &["no table \"Products\""]);
+    doctor(&postgres, "--table products --key price").assert(1, &["has type numeric"]);
+
+    let accidents = "ALTER TABLE products DISABLE TRIGGER ALL, ENABLE ROW LEVEL SECURITY;
+                     UPDATE bloom_guard.state SET next_horizon_at = now() - interval '3 hours'";
+    postgres.run(accidents).await;
+    let faults = [
+        "row-level security",
+        "not enabled ALWAYS",
+        "the change log takes 0 MiB",
+        "120 minutes overdue",
+    ];
+    doctor(&postgres, "--table products").assert(1, &faults);
+}
+
+#[tokio::test]
+async fn names_stay_names() {
+    let postgres = Postgres::start().await;
+    postgres.run(r#"CREATE TABLE "a'; DROP TABLE ""b"" --\" ("$bloom_guard$ %s" uuid)"#).await;
+    let names = ["--table", r#"a'; DROP TABLE "b" --\"#, "--key", "$bloom_guard$ %s"];
+    let doctor = || bloom_guard_with(&format!("doctor --database-url {}", postgres.url()), &names);
+    postgres.run(&bloom_guard_with("sql", &names).out).await;
+    doctor().assert(0, &["ok:"]);
+    postgres.run(&bloom_guard_with("sql --uninstall", &names).out).await;
+    doctor().assert(1, &["is not installed"]);
+}
+
+#[test]
+fn a_database_that_cannot_be_reached_is_an_error_without_the_password() {
+    for (url, cause) in [
+        (format!("postgres://app:sesame@127.0.0.1:{}/shop", free_port()), "no connection"),
+        ("postgres://app:sesame@127.0.0.1:port/shop".into(), "malformed"),
+        ("mysql://app:sesame@127.0.0.1/shop".into(), "must begin with postgres://"),
+    ] {
+        let run = bloom_guard(&format!("doctor --table products --database-url {url}"));
+        run.assert(2, &[cause]);
+        assert!(!format!("{run:?}").contains("sesame"), "{run:?}");
+    }
+}

@@ -1,0 +1,30 @@
+# promtool test rules deploy/alerts.test.yml
+rule_files: [alerts.yml]
+tests:
+  - interval: 1m
+    input_series:
+      - { series: 'bloom_guard_gate_state{guard="ill",state="closed"}', values: 0x20 }
+      - { series: 'bloom_guard_gate_state{guard="well",state="closed"}', values: 1x17 0 0 0 }
+      - { series: 'bloom_guard_gate_state{guard="well",state="broken"}', values: 0x20 }
+      - { series: 'bloom_guard_cache_state{guard="ill",state="synced"}', values: 0x20 }
+      - { series: 'bloom_guard_cache_state{guard="well",state="synced"}', values: 1x20 }
+      - { series: 'bloom_guard_filter_bytes{guard="ill"}', values: 90x20 }
+      - { series: 'bloom_guard_filter_bytes{guard="well"}', values: 70x20 }
+      - { series: 'bloom_guard_filter_max_bytes{guard="ill"}', values: 100x20 }
+      - { series: 'bloom_guard_filter_max_bytes{guard="well"}', values: 100x20 }
+      - { series: 'bloom_guard_estimated_false_positive_rate{guard="ill"}', values: 0.001x20 }
+      - { series: 'bloom_guard_estimated_false_positive_rate{guard="overfull"}', values: 0.02x20 }
+      - { series: 'bloom_guard_observed_false_positive_rate{guard="ill"}', values: 0.2x20 }
+      - { series: 'bloom_guard_observed_false_positive_rate{guard="well"}', values: NaN+0x20 }
+      - { series: 'bloom_guard_shadow_disagreements_total{guard="ill"}', values: 0x18 1 1 }
+      - { series: 'bloom_guard_shadow_disagreements_total{guard="well"}', values: 3x20 }
+    promql_expr_test:
+      - expr: count by (alertname, guard) (ALERTS{alertstate="firing"})
+        eval_time: 20m
+        exp_samples:
+          - { labels: '{alertname="BloomGuardGateOpen",guard="ill"}', value: 1 }
+          - { labels: '{alertname="BloomGuardFilterNearCap",guard="ill"}', value: 1 }
+          - { labels: '{alertname="BloomGuardFalsePositivesHigh",guard="ill"}', value: 1 }
+          - { labels: '{alertname="BloomGuardFalsePositivesHigh",guard="overfull"}', value: 1 }
+          - { labels: '{alertname="BloomGuardShadowDisagrees",guard="ill"}', value: 1 }
+          - { labels: '{alertname="BloomGuardCacheOutOfStep",guard="ill"}', value: 1 }

@@ -1,0 +1,39 @@
+# Prometheus alert rules for bloom-guard. docs/operations.md says what to do about each.
+groups:
+  - name: bloom-guard
+    rules:
+      - alert: BloomGuardGateOpen
+        expr: bloom_guard_gate_state{state="closed"} == 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: The gate of {{ $labels.guard }} refuses nothing. Its /status gives the cause.
+
+      - alert: BloomGuardFilterNearCap
+        expr: bloom_guard_filter_bytes / bloom_guard_filter_max_bytes > 0.8
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: The filter of {{ $labels.guard }} can't grow much more. Raise max_filter_bytes.
+
+      - alert: BloomGuardFalsePositivesHigh
+        expr: >-
+          bloom_guard_estimated_false_positive_rate > 0.01
+          or bloom_guard_observed_false_positive_rate > 0.05
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: Many absent keys pass the filter of {{ $labels.guard }}.
+
+      - alert: BloomGuardShadowDisagrees
+        expr: increase(bloom_guard_shadow_disagreements_total[10m]) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: Shadow mode would have refused a good request to {{ $labels.guard }}.
+
+      - alert: BloomGuardCacheOutOfStep
+        expr: bloom_guard_cache_state{state="synced"} == 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: The cache of {{ $labels.guard }} is bypassed or lags. Its /status gives the cause.

@@ -1,0 +1,170 @@
+//! The products table, in Postgres or in SQLite.
+
+use std::time::Duration;
+
+use anyhow::{Context, bail};
+use bloom_guard::SqliteTable;
+use serde::{Deserialize, Serialize};
+use sqlx::{
+    PgPool, SqlitePool,
+    migrate::MigrateError,
+    pool::PoolOptions,
+    postgres::PgConnectOptions,
+    sqlite::{SqliteConnectOptions, SqliteJournalMode, SqliteSynchronous},
+};
+
+pub const BY_ID: &str = "SELECT id, name, price_cents FROM products WHERE id = $1";
+const SEED_BATCH: u32 = 100_000;
+
+#[derive(Clone, Serialize, Deserialize, sqlx::FromRow)]
+pub struct Product {
+    pub id: i64,
+    pub name: String,
+    pub price_cents: i64,
+}
+
+#[derive(Deserialize)]
+pub struct Draft {
+    /// The database picks one if a POST leaves it out.
+    pub id: Option<i64>,
+    pub name: String,
+    pub price_cents: i64,
+}
+
+#[derive(Clone)]
+pub enum Database {
+    Postgres(PgPool),
+    Sqlite(SqlitePool),
+}
+
+/// Both databases take the same SQL, but sqlx gives each its own types.
+macro_rules! on_either {
+    ($database:expr, |$pool:ident| $query:expr) => {
+        match $database {
+            Database::Postgres($pool) => $query,
+            Database::Sqlite($pool) => $query,
+        }
+    };
+}
+
+impl Database {
+    /// Connects on first use.
+    pub fn open(url: &str) -> anyhow::Result<Self> {
+        match url.split_once(':') {
+            Some(("postgres" | "postgresql", _)) => {
+                Ok(Self::postgres(url.parse().context("DATABASE_URL is malformed")?))
+            }
+            Some(("sqlite", _)) => {
+                Ok(Self::sqlite(url.parse().context("DATABASE_URL is malformed")?))
+            }
+            _ => bail!("DATABASE_URL must begin with postgres:// or sqlite:"),
+        }
+    }
+
+    pub fn postgres(options: PgConnectOptions) -> Self {
+        let pool = PoolOptions::new().max_connections(16).acquire_timeout(Duration::from_secs(2));
+        Self::Postgres(pool.connect_lazy_with(options))
+    }
+
+    pub fn sqlite(options: SqliteConnectOptions) -> Self {
+        let options = options
+            .create_if_missing(true)
+            .journal_mode(SqliteJournalMode::Wal)
+            .synchronous(SqliteSynchronous::Normal);
+        Self::Sqlite(SqlitePool::connect_lazy_with(options))
+    }
+
+    /// Safe when replicas start together: the migrator takes a lock.
+    pub async fn migrate(&self) -> anyhow::Result<()> {
+        match self {
+            Self::Postgres(pool) => sqlx::migrate!("../../migrations").run(pool).await?,
+            Self::Sqlite(pool) => {
+                let table = "CREATE TABLE IF NOT EXISTS products (
+                    id INTEGER PRIMARY KEY AUTOINCREMENT, name TEXT NOT NULL, price_cents INTEGER NOT NULL)";
+                sqlx::query(table).execute(pool).await?;
+                SqliteTable::new(pool.clone(), "products", "id").install().await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// A replica that restarts while Postgres is down can still serve what is cached.
+    pub async fn migrate_now_or_when_up(&self) -> anyhow::Result<()> {
+        let is_outage = |result: &anyhow::Result<()>| {
+            let error = result.as_ref().err().and_then(|error| error.downcast_ref());
+            matches!(
+                error,
+                Some(MigrateError::Execute(sqlx::Error::PoolTimedOut | sqlx::Error::Io(_)))
+            )
+        };
+        let first = self.migrate().await;
+        if !is_outage(&first) {
+            return first;
+        }
+        tracing::warn!("Postgres does not answer, so the migrations wait until it does");
+        let database = self.clone();
+        tokio::spawn(async move {
+            let mut result = first;
+            while is_outage(&result) {
+                tokio::time::sleep(Duration::from_secs(1)).await;
+                result = database.migrate().await;
+            }
+            result.inspect_err(|error| tracing::error!("the migrations failed: {error:#}"))
+        });
+        Ok(())
+    }
+
+    pub async fn seed(&self, products: u32) -> sqlx::Result<()> {
+        let sql = "WITH RECURSIVE numbers (n) AS (SELECT $1 UNION ALL SELECT n + 1 FROM numbers WHERE n < $2)
+                   INSERT INTO products (name, price_cents) SELECT 'Product ' || n, 99 + n * 37 % 9900 FROM numbers";
+        for first in (1..=i64::from(products)).step_by(SEED_BATCH as usize) {
+            let last = (first + i64::from(SEED_BATCH) - 1).min(products.into());
+            on_either!(self, |pool| sqlx::query(sql)
+                .bind(first)
+                .bind(last)
+                .execute(pool)
+                .await
+                .map(drop))?;
+        }
+        Ok(())
+    }
+
+    pub async fn find(&self, id: i64) -> sqlx::Result<Option<Product>> {
+        on_either!(self, |pool| sqlx::query_as(BY_ID).bind(id).fetch_optional(pool).await)
+    }
+
+    pub async fn insert(&self, draft: &Draft) -> sqlx::Result<Option<Product>> {
+        let sql = match draft.id {
+            Some(_) => {
+                "INSERT INTO products (name, price_cents, id) VALUES ($1, $2, $3) RETURNING *"
+            }
+            None => "INSERT INTO products (name, price_cents) VALUES ($1, $2) RETURNING *",
+        };
+        self.write(sql, draft, draft.id).await
+    }
+
+    pub async fn update(&self, id: i64, draft: &Draft) -> sqlx::Result<Option<Product>> {
+        let sql = "UPDATE products SET name = $1, price_cents = $2 WHERE id = $3 RETURNING *";
+        self.write(sql, draft, Some(id)).await
+    }
+
+    pub async fn delete(&self, id: i64) -> sqlx::Result<bool> {
+        let sql = "DELETE FROM products WHERE id = $1";
+        on_either!(self, |pool| Ok(
+            sqlx::query(sql).bind(id).execute(pool).await?.rows_affected() > 0
+        ))
+    }
+
+    /// `fetch_all` waits for the commit. `fetch_one` would return with the first row, before it.
+    async fn write(
+        &self,
+        sql: &'static str,
+        draft: &Draft,
+        id: Option<i64>,
+    ) -> sqlx::Result<Option<Product>> {
+        on_either!(self, |pool| {
+            let query = sqlx::query_as(sql).bind(&draft.name).bind(draft.price_cents);
+            Ok(id.into_iter().fold(query, |query, id| query.bind(id)).fetch_all(pool).await?.pop())
+        })
+    }
+}

@@ -1,0 +1,9 @@
+//! A product service, with and without bloom-guard. `guarded.rs` is the part to copy.
+#![allow(missing_docs)]
+
+pub mod baseline;
+pub mod database;
+pub mod guarded;
+pub mod routes;
+pub mod service;
+pub mod tour;

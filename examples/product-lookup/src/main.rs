@@ -1,0 +1,103 @@
+//! The demo's command line.
+
+use std::net::SocketAddr;
+
+use anyhow::Context;
+use axum::routing::get;
+use clap::Parser;
+use metrics_exporter_prometheus::PrometheusBuilder;
+use product_lookup::{
+    database::Database,
+    service::{Service, Settings, serve_until, stop_signal},
+    tour,
+};
+use tokio::net::TcpListener;
+use tracing::Level;
+use tracing_subscriber::{filter::Targets, prelude::*};
+
+/// A product service behind bloom-guard. With no command, it floods itself with and without the
+/// guard, and prints what reached the database.
+#[derive(Parser)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Option<Command>,
+    /// postgres://… or sqlite:FILE [default: SQLite].
+    #[arg(long, env, global = true, hide_env_values = true)]
+    database_url: Option<String>,
+    #[command(flatten)]
+    settings: Settings,
+    /// The public address.
+    #[arg(long, env, global = true, default_value = "127.0.0.1:3000")]
+    listen: SocketAddr,
+    /// The operators' address. It has no authentication, so keep it private.
+    #[arg(long, env, global = true, default_value = "127.0.0.1:3001")]
+    admin_listen: SocketAddr,
+    /// The flood's requests a second, when there is no command.
+    #[arg(long, default_value_t = 5_000, value_parser = clap::value_parser!(u32).range(1..=1_000_000))]
+    rate: u32,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// Apply the migrations and serve, until SIGTERM or Ctrl-C.
+    Serve,
+    /// Add products.
+    Seed {
+        #[arg(long)]
+        products: u32,
+    },
+}
+
+#[tokio::main]
+async fn main() -> anyhow::Result<()> {
+    let mut arguments = Arguments::parse();
+    // A variable that is set to nothing counts as unset.
+    arguments.database_url.take_if(|url| url.is_empty());
+    arguments.settings.redis_url.take_if(|url| url.is_empty());
+    let Some(command) = arguments.command.take() else {
+        return tour::run(arguments.database_url, arguments.settings, arguments.rate).await;
+    };
+
+    let levels = Targets::new().with_target("sqlx", Level::WARN).with_default(Level::INFO);
+    let log = tracing_subscriber::fmt::layer().with_writer(std::io::stderr);
+    tracing_subscriber::registry().with(log).with(levels).init();
+    let database =
+        Database::open(arguments.database_url.as_deref().unwrap_or("sqlite:product-lookup.db"))?;
+    match command {
+        Command::Serve => serve(database, arguments).await,
+        Command::Seed { products } => {
+            database.migrate().await?;
+            database.seed(products).await?;
+            println!("added {products} products");
+            Ok(())
+        }
+    }
+}
+
+async fn serve(database: Database, arguments: Arguments) -> anyhow::Result<()> {
+    let stop = stop_signal()?;
+    let buckets = [0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5];
+    let metrics = PrometheusBuilder::new().set_buckets(&buckets)?.install_recorder()?;
+    let upkeep = metrics.clone();
+    tokio::spawn(async move {
+        loop {
+            tokio::time::sleep(std::time::Duration::from_secs(5)).await;
+            upkeep.run_upkeep();
+        }
+    });
+
+    database.migrate_now_or_when_up().await?;
+    let service = Service::start(&database, &arguments.settings, "products").await?;
+    let admin = service.admin.clone().route("/metrics", get(async move || metrics.render()));
+    let bind = async |address| {
+        TcpListener::bind(address).await.with_context(|| format!("can't listen on {address}"))
+    };
+    let (public, private) = (bind(arguments.listen).await?, bind(arguments.admin_listen).await?);
+    tracing::info!("products are at http://{}/products/1", public.local_addr()?);
+    tracing::info!("the status page is at http://{}/", private.local_addr()?);
+
+    tokio::spawn(axum::serve(private, admin).into_future());
+    serve_until(public, service.public.clone(), stop).await?;
+    service.shutdown().await;
+    Ok(())
+}

@@ -1,0 +1,66 @@
+//! The routes that are the same under every protection: writes and health.
+
+use axum::{
+    Json, Router,
+    extract::{Path, State},
+    http::{StatusCode, header::LOCATION},
+    response::IntoResponse,
+    routing::{get, post, put},
+};
+
+use crate::{
+    database::{Database, Draft, Product},
+    service::Reader,
+};
+
+type Shared = State<(Database, Reader)>;
+
+pub fn writes_and_health(database: &Database, reader: &Reader) -> Router {
+    Router::new()
+        .route("/products", post(create))
+        .route("/products/{id}", put(update).delete(delete))
+        .with_state((database.clone(), reader.clone()))
+        .route("/health", get(async || "ok\n"))
+}
+
+async fn create(
+    State((database, reader)): Shared,
+    Json(draft): Json<Draft>,
+) -> Result<impl IntoResponse, StatusCode> {
+    let product = database.insert(&draft).await.map_err(refusal)?.ok_or(StatusCode::CONFLICT)?;
+    reader.after_insert(product.id).await;
+    Ok((StatusCode::CREATED, [(LOCATION, format!("/products/{}", product.id))], Json(product)))
+}
+
+async fn update(
+    State((database, reader)): Shared,
+    Path(id): Path<i64>,
+    Json(draft): Json<Draft>,
+) -> Result<Json<Product>, StatusCode> {
+    let product =
+        database.update(id, &draft).await.map_err(refusal)?.ok_or(StatusCode::NOT_FOUND)?;
+    reader.after_change(id).await;
+    Ok(Json(product))
+}
+
+async fn delete(
+    State((database, reader)): Shared,
+    Path(id): Path<i64>,
+) -> Result<StatusCode, StatusCode> {
+    if !database.delete(id).await.map_err(refusal)? {
+        return Err(StatusCode::NOT_FOUND);
+    }
+    reader.after_change(id).await;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+pub fn refusal(error: sqlx::Error) -> StatusCode {
+    const NUL_IN_TEXT: &str = "22021";
+    match error.as_database_error() {
+        Some(error) if error.is_unique_violation() => StatusCode::CONFLICT,
+        Some(error) if error.code().as_deref() == Some(NUL_IN_TEXT) => {
+            StatusCode::UNPROCESSABLE_ENTITY
+        }
+        _ => StatusCode::SERVICE_UNAVAILABLE,
+    }
+}

@@ -1,0 +1,92 @@
+//! A database and cache keys of the tour's own, so that it touches nobody's data.
+
+use anyhow::Context;
+use redis::AsyncCommands;
+use sqlx::{AssertSqlSafe, postgres::PgConnectOptions, sqlite::SqliteConnectOptions};
+
+use crate::{baseline, database::Database};
+
+pub struct Scratch {
+    pub database: Database,
+    /// Of the Postgres schema, and the start of every Redis key.
+    pub name: String,
+    redis: Option<redis::aio::ConnectionManager>,
+    /// Whether someone else had installed bloom-guard's schema, which then stays.
+    shares_the_log: bool,
+    _dir: tempfile::TempDir,
+}
+
+impl Scratch {
+    pub async fn create(
+        database_url: Option<&str>,
+        redis_url: Option<&str>,
+    ) -> anyhow::Result<Self> {
+        let name = format!("bloom_guard_tour_{:012x}", rand::random::<u64>() >> 16);
+        let mut redis =
+            redis_url.map(baseline::connect).transpose().context("REDIS_URL is malformed")?;
+        if let Some(redis) = &mut redis {
+            redis.ping::<()>().await.context("the Redis at REDIS_URL does not answer")?;
+        }
+        let dir = tempfile::tempdir()?;
+        let mut database =
+            Database::sqlite(SqliteConnectOptions::new().filename(dir.path().join("tour.db")));
+        let mut shares_the_log = false;
+        if let Some(Database::Postgres(pool)) = database_url.map(Database::open).transpose()? {
+            shares_the_log =
+                sqlx::query_scalar("SELECT to_regnamespace('bloom_guard') IS NOT NULL")
+                    .fetch_one(&pool)
+                    .await
+                    .context("the Postgres at DATABASE_URL does not answer")?;
+            sqlx::raw_sql(AssertSqlSafe(format!("CREATE SCHEMA {name}"))).execute(&pool).await?;
+            let options = PgConnectOptions::clone(&pool.connect_options());
+            database = Database::postgres(options.options([("search_path", &name)]));
+        }
+        Ok(Self { database, name, redis, shares_the_log, _dir: dir })
+    }
+
+    pub fn describe(&self) -> String {
+        let database = match self.database {
+            Database::Postgres(_) => "Postgres",
+            Database::Sqlite(_) => "SQLite",
+        };
+        format!(
+            "{database} and {}",
+            if self.redis.is_some() { "Redis" } else { "an in-process cache" }
+        )
+    }
+
+    pub async fn remove(self) -> anyhow::Result<()> {
+        if let Database::Postgres(pool) = &self.database {
+            let uninstall = if self.shares_the_log {
+                "SELECT bloom_guard.unwatch(to_regclass('products'), 'id');".into()
+            } else {
+                bloom_guard::PgSetup::new("products", "id").uninstall_sql()?
+            };
+            let uninstalled = sqlx::raw_sql(AssertSqlSafe(uninstall)).execute(pool).await;
+            sqlx::raw_sql(AssertSqlSafe(format!("DROP SCHEMA {} CASCADE", self.name)))
+                .execute(pool)
+                .await?;
+            uninstalled?;
+        }
+        if let Some(mut redis) = self.redis {
+            let mut cursor = 0;
+            loop {
+                let mut scan = redis::cmd("SCAN");
+                scan.arg(cursor)
+                    .arg("MATCH")
+                    .arg(format!("{}:*", self.name))
+                    .arg("COUNT")
+                    .arg(1000);
+                let (next, keys): (u64, Vec<String>) = scan.query_async(&mut redis).await?;
+                if !keys.is_empty() {
+                    redis.del::<_, ()>(keys).await?;
+                }
+                if next == 0 {
+                    break;
+                }
+                cursor = next;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,125 @@
+//! The routes, settings, start and end of `serve`.
+
+use std::{fs, path::Path, process::Command};
+
+use test_servers::{Postgres, Redis, eventually};
+
+use crate::replica::{Environment, Replica, demo, seed};
+
+async fn assert_serves_products(environment: Environment<'_>) {
+    let replica = Replica::start(environment).await;
+    assert_eq!(replica.public("GET /health").await.0, 200);
+    assert_eq!(replica.admin("POST /rebuild").await.0, 202);
+    assert_eq!(replica.status().await["ready"], true);
+    assert_eq!(replica.public("GET /status").await.0, 404);
+
+    let (code, lamp) = replica.public(r#"POST /products {"name":"lamp","price_cents":5}"#).await;
+    assert_eq!(code, 201);
+    let id = serde_json::from_str::<serde_json::Value>(&lamp).unwrap()["id"].as_i64().unwrap();
+    let desk = format!(r#"{{"id":{id},"name":"desk","price_cents":9}}"#);
+    for (request, answer) in [
+        (format!("GET /products/{id}"), (200, Some(&lamp))),
+        (format!("GET /products/00{id}"), (200, Some(&lamp))),
+        (format!("HEAD /products/{id}"), (200, None)),
+        (format!("PATCH /products/{id}"), (405, None)),
+        (format!("PUT /products/{id} {desk}"), (200, Some(&desk))),
+        (format!("GET /products/{id}"), (200, Some(&desk))),
+        (format!("POST /products {desk}"), (409, None)),
+        (format!("DELETE /products/{id}"), (204, None)),
+        (format!("GET /products/{id}"), (404, None)),
+        (format!("DELETE /products/{id}"), (404, None)),
+        (format!("PUT /products/{id} {desk}"), (404, None)),
+        ("GET /products/123456789".into(), (404, None)),
+        ("GET /products/lamp".into(), (400, None)),
+        ("POST /products {}".into(), (422, None)),
+    ] {
+        let (code, body) = replica.public(&request).await;
+        assert_eq!((code, answer.1.map(|_| &body)), answer, "{request} with {environment:?}");
+    }
+    assert!(replica.admin("GET /metrics").await.1.contains("bloom_guard_lookups_total"));
+    assert!(replica.process.stop("TERM"));
+}
+
+fn sqlite_in(dir: &Path) -> (&'static str, String) {
+    ("DATABASE_URL", format!("sqlite:{}/products.db", dir.display()))
+}
+
+#[tokio::test]
+async fn every_protection_gives_the_same_answers_on_both_backends() {
+    let (postgres, redis) = tokio::join!(Postgres::start(), Redis::start());
+    let dir = tempfile::tempdir().unwrap();
+    for protection in ["guard", "placeholders", "none"] {
+        let protection = ("PROTECTION", protection.to_owned());
+        let servers =
+            [("DATABASE_URL", postgres.url()), ("REDIS_URL", redis.url()), protection.clone()];
+        assert_serves_products(&servers).await;
+        assert_serves_products(&[sqlite_in(dir.path()), protection]).await;
+    }
+}
+
+#[tokio::test]
+async fn replicas_start_together_add_no_rows_and_find_what_is_seeded() {
+    let (postgres, redis) = tokio::join!(Postgres::start(), Redis::start());
+    let dir = tempfile::tempdir().unwrap();
+    let servers = [("DATABASE_URL", postgres.url()), ("REDIS_URL", redis.url())];
+    for environment in [&servers[..], &[sqlite_in(dir.path())]] {
+        let replicas = [(); 3].map(|()| Replica::spawn(environment));
+        for replica in &replicas {
+            replica.ready().await;
+            assert_eq!(replica.public("GET /products/1").await.0, 404);
+        }
+        seed(environment, 50);
+        for replica in &replicas {
+            assert_eq!(replica.public("GET /products/50").await.0, 200);
+            assert_eq!(replica.public("GET /products/51").await.0, 404);
+        }
+    }
+}
+
+#[tokio::test]
+async fn it_starts_while_postgres_is_down() {
+    let mut postgres = Postgres::start().await;
+    postgres.stop();
+    let replica = Replica::spawn(&[("DATABASE_URL", postgres.url())]);
+    eventually("it listens", async || replica.public("GET /health").await.0 == 200).await;
+    assert_eq!(replica.admin("GET /ready").await.0, 503);
+    assert_eq!(replica.public("GET /products/1").await.0, 503);
+    postgres.resume().await;
+    replica.ready().await;
+    assert_eq!(replica.public("GET /products/1").await.0, 404);
+}
+
+#[tokio::test]
+async fn a_kill_or_a_failure_in_the_middle_of_a_save_leaves_the_snapshot_whole() {
+    let (postgres, dir) = (Postgres::start().await, tempfile::tempdir().unwrap());
+    let path = dir.path().join("products.snapshot");
+    let environment =
+        [("DATABASE_URL", postgres.url()), ("SNAPSHOT_PATH", path.display().to_string())];
+    seed(&environment, 10);
+    assert!(Replica::start(&environment).await.process.stop("TERM"));
+    let saved = fs::read(&path).unwrap();
+
+    // A write past this limit kills the process, or fails as on a full disk if that is ignored.
+    for (signal, survives) in [("-", false), ("''", true)] {
+        let mut limited = Command::new("sh");
+        let script = format!("trap {signal} XFSZ; ulimit -c 0; ulimit -f 8; exec \"$0\" \"$@\"");
+        limited.args(["-c", &script]).arg(demo(&[]).get_program()).envs(environment.clone());
+        let replica = Replica::spawn_through(limited);
+        replica.ready().await;
+        assert_eq!(replica.status().await["filter"]["from_snapshot"], true);
+        replica.admin("POST /rebuild").await;
+        eventually("the save has gone wrong", async || match survives {
+            true => replica.log().contains("the snapshot was not saved"),
+            false => replica.public("GET /health").await.0 == 0,
+        })
+        .await;
+        drop(replica);
+        assert!(fs::read(&path).unwrap() == saved);
+    }
+}
+
+#[test]
+fn the_migration_is_what_the_library_installs() {
+    let installed = bloom_guard::PgSetup::new("products", "id").install_sql().unwrap();
+    assert!(include_str!("../../../../migrations/0002_bloom_guard.sql") == installed);
+}

@@ -1,0 +1,7 @@
+//! The demo, run as a program and driven over HTTP.
+#![allow(clippy::unwrap_used)]
+
+mod contract;
+mod operators;
+mod replica;
+mod tour;

@@ -1,0 +1,67 @@
+//! Metrics and the log.
+
+use test_servers::{Postgres, Redis, eventually};
+
+use crate::replica::{Replica, seed};
+
+async fn until_metrics(replica: &Replica, samples: &[&str]) {
+    for sample in samples {
+        let line = format!("\nbloom_guard_{}", sample.replacen('{', "{guard=\"products\"", 1));
+        eventually(&line, async || replica.admin("GET /metrics").await.1.contains(&line)).await;
+    }
+}
+
+#[tokio::test]
+async fn metrics_and_the_log_follow_requests_and_outages() {
+    let (mut postgres, mut redis) = tokio::join!(Postgres::start(), Redis::start());
+    let environment = [("DATABASE_URL", postgres.url()), ("REDIS_URL", redis.url())];
+    seed(&environment, 10);
+    let replica = Replica::start(&environment).await;
+    for id in [7, 7, 7, 987_654_321] {
+        replica.public(&format!("GET /products/{id}")).await;
+    }
+    let healthy = [
+        r#"requests_total{,outcome="database"} 1"#,
+        r#"requests_total{,outcome="cache"} 2"#,
+        r#"requests_total{,outcome="gate"} 1"#,
+        r#"requests_total{,outcome="shed"} 0"#,
+        r#"gate_state{,state="closed"} 1"#,
+        r#"cache_state{,state="synced"} 1"#,
+        r#"builds_total{,result="scanned"} 1"#,
+        r#"follower_lag_seconds{,follower="gate"} 0."#,
+        "lookups_total{} 1",
+        "lookup_duration_seconds_count{} 1",
+        "filter_keys{} 10\n",
+        "filter_capacity{} 10000\n",
+    ];
+    until_metrics(&replica, &healthy).await;
+
+    let metrics = replica.admin("GET /metrics").await.1;
+    let manual = include_str!("../../../../docs/operations.md");
+    for name in metrics
+        .lines()
+        .filter_map(|line| line.strip_prefix("# TYPE bloom_guard_")?.split(' ').next())
+    {
+        assert!(manual.contains(&format!("`{name}`")), "{name} is not in the manual");
+    }
+    for word in include_str!("../../../../deploy/alerts.yml")
+        .split(|c: char| c != '_' && !c.is_alphabetic())
+    {
+        assert!(
+            !word.starts_with("bloom_guard_") || metrics.contains(&format!("\n{word}{{")),
+            "{word}"
+        );
+    }
+
+    redis.kill();
+    until_metrics(&replica, &[r#"cache_state{,state="down"} 1"#]).await;
+    postgres.crash();
+    until_metrics(
+        &replica,
+        &[r#"gate_state{,state="unreachable"} 1"#, r#"gate_state{,state="closed"} 0"#],
+    )
+    .await;
+    for event in ["the cache is out of step", "the gate is open"] {
+        assert!(replica.log().lines().any(|line| line.contains(event) && line.contains("cause=")));
+    }
+}

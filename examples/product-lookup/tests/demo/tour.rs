@@ -1,0 +1,46 @@
+//! `cargo run --release`.
+
+use test_servers::{Postgres, Redis};
+
+use crate::replica::{Environment, demo, seed};
+
+/// The guard's column of the table, for the rows with these labels.
+fn tour<const N: usize>(environment: Environment, labels: [&str; N]) -> [u64; N] {
+    let dir = tempfile::tempdir().unwrap();
+    let output = demo(environment).args(["--rate", "500"]).current_dir(&dir).output().unwrap();
+    assert!(output.status.success(), "{output:?}");
+    assert_eq!(dir.path().read_dir().unwrap().count(), 0, "it leaves no file");
+    let table = String::from_utf8(output.stdout).unwrap();
+    labels.map(|label| {
+        let row = table.lines().find(|row| row.trim().starts_with(label)).unwrap();
+        row.split_whitespace().last().unwrap().replace(',', "").parse().unwrap()
+    })
+}
+
+fn assert_keeps_the_flood_off(environment: Environment) {
+    let labels =
+        ["requests for absent ids", "of those, just created", "database lookups", "false 404s"];
+    let [absent, created, lookups, false_404s] = tour(environment, labels);
+    assert!(absent > 500 && created > 0 && lookups < absent / 4, "{absent} {created} {lookups}");
+    assert_eq!(false_404s, 0);
+}
+
+#[test]
+fn it_needs_no_server() {
+    assert_keeps_the_flood_off(&[]);
+}
+
+#[tokio::test]
+async fn it_leaves_the_servers_as_it_found_them() {
+    let (postgres, redis) = tokio::join!(Postgres::start(), Redis::start());
+    let environment = [("DATABASE_URL", postgres.url()), ("REDIS_URL", redis.url())];
+    seed(&environment, 3);
+    redis.run("SET products:v1:{18}:1 mine").await;
+    let inventory = "SELECT (SELECT count(*) FROM pg_class) * 1000000 + (SELECT count(*) FROM pg_trigger) * 1000
+                          + (SELECT count(*) FROM products)";
+    let before = postgres.number(inventory).await;
+
+    assert_keeps_the_flood_off(&environment);
+    assert_eq!(postgres.number(inventory).await, before);
+    assert_eq!(redis.query::<Vec<String>>("KEYS *").await, ["products:v1:{18}:1"]);
+}
