@@ -1,0 +1,20 @@
+# The demo service and the `bloom-guard` program, in one image.
+ARG RUST_IMAGE=rust:1-bookworm
+ARG RUNTIME_IMAGE=debian:bookworm-slim
+
+FROM ${RUST_IMAGE} AS build
+WORKDIR /src
+COPY . .
+RUN cargo build --release --locked -p product-lookup -p bloom-guard-cli \
+    && mkdir /out && mv target/release/product-lookup target/release/bloom-guard /out \
+    && rm -r target
+
+FROM ${RUNTIME_IMAGE}
+COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/
+COPY --from=build /out/ /usr/local/bin/
+RUN useradd --uid 10001 --create-home app
+USER 10001
+WORKDIR /home/app
+ENV LISTEN=0.0.0.0:3000
+EXPOSE 3000
+CMD ["product-lookup", "serve"]

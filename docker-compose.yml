@@ -1,0 +1,88 @@
+# docker compose up --build --wait     two guarded replicas and an unprotected one
+# docker compose run --rm replay       the same attacks against both kinds
+# docker compose down --volumes
+
+x-demo: &demo
+  image: ${DEMO_IMAGE:-bloom-guard-demo}
+  pull_policy: never
+
+x-servers: &servers
+  DATABASE_URL: postgres://postgres:demo@postgres/postgres
+  REDIS_URL: redis://redis
+  # The admin port has no authentication. Only this stack and the host's loopback reach it.
+  ADMIN_LISTEN: 0.0.0.0:3001
+
+x-replica: &replica
+  <<: *demo
+  environment: *servers
+  depends_on:
+    seed: { condition: service_completed_successfully }
+    redis: { condition: service_healthy }
+  healthcheck:
+    # The image has no curl.
+    test:
+      - CMD
+      - bash
+      - -c
+      - exec 3<>/dev/tcp/127.0.0.1/3001 && printf 'GET /ready HTTP/1.0\r\n\r\n' >&3 && grep -q '200 OK' <&3
+    interval: 2s
+    timeout: 2s
+    retries: 30
+
+services:
+  postgres:
+    image: ${POSTGRES_IMAGE:-postgres:17}
+    environment: { POSTGRES_PASSWORD: demo }
+    healthcheck:
+      # Over TCP, since the image's first start runs a temporary server on the socket.
+      test: [CMD, pg_isready, --host, 127.0.0.1, --username, postgres]
+      interval: 2s
+      retries: 30
+
+  redis:
+    image: ${REDIS_IMAGE:-redis:7}
+    command: [redis-server, --maxmemory, 256mb, --maxmemory-policy, allkeys-lru, --protected-mode, "no"]
+    healthcheck:
+      test: [CMD, redis-cli, ping]
+      interval: 2s
+      retries: 30
+
+  seed:
+    image: ${DEMO_IMAGE:-bloom-guard-demo}
+    build:
+      context: .
+      args:
+        RUST_IMAGE: ${RUST_IMAGE:-rust:1-bookworm}
+        RUNTIME_IMAGE: ${RUNTIME_IMAGE:-debian:bookworm-slim}
+    command: [product-lookup, seed, --products, "100000"]
+    environment: *servers
+    depends_on:
+      postgres: { condition: service_healthy }
+
+  guarded-1:
+    <<: *replica
+    ports: ["127.0.0.1:3000:3000", "127.0.0.1:3001:3001"]
+
+  guarded-2:
+    <<: *replica
+    ports: ["127.0.0.1:3010:3000", "127.0.0.1:3011:3001"]
+
+  unprotected:
+    <<: *replica
+    environment: { <<: *servers, PROTECTION: none }
+    ports: ["127.0.0.1:3020:3000", "127.0.0.1:3021:3001"]
+
+  replay:
+    <<: *demo
+    profiles: [replay]
+    entrypoint:
+      - bloom-guard
+      - replay
+      - unprotected=http://unprotected:3000/products/{id}
+      - guarded=http://guarded-1:3000/products/{id}
+      - --metrics=http://unprotected:3001/metrics
+      - --metrics=http://guarded-1:3001/metrics
+      - --real=1..100
+      - '--create={"name": "Made in the flood", "price_cents": 100}'
+    # Arguments after `run --rm replay` replace these.
+    command: ["--scenario=random,premature", --rate=2000, --duration=5s]
