@@ -5,9 +5,9 @@ use std::net::SocketAddr;
 use anyhow::Context;
 use axum::routing::get;
 use clap::Parser;
-use metrics_exporter_prometheus::PrometheusBuilder;
 use product_lookup::{
     database::Database,
+    prometheus,
     service::{Service, Settings, serve_until, stop_signal},
     tour,
 };
@@ -76,16 +76,7 @@ async fn main() -> anyhow::Result<()> {
 
 async fn serve(database: Database, arguments: Arguments) -> anyhow::Result<()> {
     let stop = stop_signal()?;
-    let buckets = [0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5];
-    let metrics = PrometheusBuilder::new().set_buckets(&buckets)?.install_recorder()?;
-    let upkeep = metrics.clone();
-    tokio::spawn(async move {
-        loop {
-            tokio::time::sleep(std::time::Duration::from_secs(5)).await;
-            upkeep.run_upkeep();
-        }
-    });
-
+    let metrics = prometheus::install()?;
     database.migrate_now_or_when_up().await?;
     let service = Service::start(&database, &arguments.settings, "products").await?;
     let admin = service.admin.clone().route("/metrics", get(async move || metrics.render()));

@@ -1,0 +1,66 @@
+//! Every figure in `docs/performance.md`. Contenders take turns within one run, and each cell is
+//! the median of its rounds. It starts servers of its own, and reads Linux's `/proc`.
+
+mod builds;
+mod filter;
+mod process;
+mod service;
+mod table;
+mod writers;
+
+use std::path::PathBuf;
+
+use clap::{Parser, Subcommand, ValueEnum};
+
+/// Measures bloom-guard beside its peers, and prints Markdown tables.
+#[derive(Parser)]
+#[command(args_conflicts_with_subcommands = true)]
+struct Arguments {
+    #[arg(value_enum, default_values = ["filter", "service", "builds", "writers"])]
+    parts: Vec<Part>,
+    /// How often each contender is measured.
+    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u8).range(1..))]
+    rounds: u8,
+    /// Where the service's part draws its chart, as SVG.
+    #[arg(long)]
+    chart: Option<PathBuf>,
+    #[command(subcommand)]
+    child: Option<Child>,
+}
+
+#[derive(Clone, ValueEnum)]
+enum Part {
+    Filter,
+    Service,
+    Builds,
+    Writers,
+}
+
+/// What has its CPU time or memory measured runs in a process of its own.
+#[derive(Subcommand)]
+enum Child {
+    #[command(hide = true)]
+    Serve(service::Serve),
+    #[command(hide = true)]
+    OneGate(builds::OneGate),
+}
+
+#[tokio::main]
+async fn main() -> anyhow::Result<()> {
+    let Arguments { parts, rounds, chart, child } = Arguments::parse();
+    match child {
+        Some(Child::Serve(serve)) => return serve.run().await,
+        Some(Child::OneGate(gate)) => return gate.run().await,
+        None => {}
+    }
+    anyhow::ensure!(!cfg!(debug_assertions), "a debug build's speed says nothing; add --release");
+    for part in parts {
+        match part {
+            Part::Filter => filter::run(rounds)?,
+            Part::Service => service::run(rounds, chart.as_deref()).await?,
+            Part::Builds => builds::run(rounds).await?,
+            Part::Writers => writers::run(rounds).await?,
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,32 @@
+//! What Linux says of a process.
+
+use std::fs;
+
+use anyhow::Context;
+
+/// The CPU time of a process's living threads, and of its children's.
+pub fn cpu_seconds(id: u32) -> f64 {
+    let entries = |dir: &str| fs::read_dir(dir).into_iter().flatten().flatten();
+    let has_parent = |other: &u32| {
+        let status = fs::read_to_string(format!("/proc/{other}/status"));
+        status.is_ok_and(|status| status.contains(&format!("\nPPid:\t{id}\n")))
+    };
+    let children = entries("/proc").filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    let threads =
+        children.filter(has_parent).chain([id]).flat_map(|id| entries(&format!("/proc/{id}/task")));
+    let nanoseconds = threads.filter_map(|thread| {
+        let times = fs::read_to_string(thread.path().join("schedstat")).ok()?;
+        times.split(' ').next()?.parse::<f64>().ok()
+    });
+    nanoseconds.sum::<f64>() / 1e9
+}
+
+/// This process's resident bytes now, and at their peak.
+pub fn memory() -> anyhow::Result<(f64, f64)> {
+    let status = fs::read_to_string("/proc/self/status")?;
+    let bytes = |name| {
+        let line = status.lines().find_map(|line| line.strip_prefix(name))?;
+        Some(line.trim_end_matches("kB").trim().parse::<f64>().ok()? * 1024.0)
+    };
+    bytes("VmRSS:").zip(bytes("VmHWM:")).context("/proc does not give the memory in use")
+}

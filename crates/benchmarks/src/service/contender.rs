@@ -1,0 +1,88 @@
+//! One replica of the demo service, in a process of its own.
+
+use std::{env, future::pending, net::TcpStream, process::Command, time::Duration};
+
+use clap::ValueEnum;
+use product_lookup::{
+    database::Database,
+    prometheus,
+    service::{Protection, Reader, Service, Settings, serve_until},
+};
+use test_servers::{Process, eventually, free_port};
+use tokio::net::TcpListener;
+
+use super::bitmap;
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Contender {
+    None,
+    Placeholders,
+    Bitmap,
+    Guard,
+    StaleGuard,
+}
+
+impl Contender {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::None => "no protection",
+            Self::Placeholders => "placeholders",
+            Self::Bitmap => "Redis bitmap",
+            Self::Guard => "bloom-guard",
+            Self::StaleGuard => "bloom-guard, 1 s stale",
+        }
+    }
+}
+
+pub struct Running {
+    pub process: Process,
+    pub port: u16,
+}
+
+impl Running {
+    pub async fn start(contender: Contender, database: &str, redis: &str) -> anyhow::Result<Self> {
+        let (port, name) = (free_port(), contender.to_possible_value().expect("none is skipped"));
+        let mut command = Command::new(env::current_exe()?);
+        command.args(["serve", name.get_name(), &port.to_string(), database, redis]);
+        let process = Process::spawn(&command, "KILL", "/dev/stderr".as_ref());
+        eventually("it listens", async || TcpStream::connect(("127.0.0.1", port)).is_ok()).await;
+        Ok(Self { process, port })
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Serve {
+    contender: Contender,
+    port: u16,
+    database_url: String,
+    redis_url: String,
+}
+
+impl Serve {
+    /// Listens once the filter, if there is one, is ready.
+    pub async fn run(self) -> anyhow::Result<()> {
+        let Self { contender, port, database_url, redis_url } = self;
+        let settings = Settings {
+            redis_url: Some(redis_url.clone()),
+            protection: match contender {
+                Contender::None => Protection::None,
+                Contender::Placeholders | Contender::Bitmap => Protection::Placeholders,
+                Contender::Guard | Contender::StaleGuard => Protection::Guard,
+            },
+            max_staleness: Duration::from_secs((contender == Contender::StaleGuard).into()),
+            snapshot_path: None,
+        };
+        prometheus::install()?;
+        let service =
+            Service::start(&Database::open(&database_url)?, &settings, "products").await?;
+        if let Reader::Guarded(products) = &service.reader {
+            products.gate().ready().await;
+        }
+        let router = match contender {
+            Contender::Bitmap => bitmap::in_front_of(service.public, &redis_url).await?,
+            _ => service.public,
+        };
+        let listener = TcpListener::bind(("127.0.0.1", port)).await?;
+        Ok(serve_until(listener, router, pending::<()>()).await?)
+    }
+}

@@ -1,0 +1,153 @@
+//! A bare HTTP client on one thread. It shares the machine with the service, so it must cost far
+//! less than `bloom-guard replay` does.
+
+use std::{
+    io::Write,
+    sync::{
+        Arc,
+        atomic::{AtomicU32, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use anyhow::{Context, ensure};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::TcpStream,
+    runtime,
+    task::{JoinSet, spawn_blocking},
+    time::{Instant, sleep_until, timeout},
+};
+
+const CONNECTIONS: usize = 256;
+const POPULAR: u32 = 1_000;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Traffic {
+    Health,
+    Absent,
+    Real,
+    /// Every tenth request is real.
+    Mixed,
+}
+
+#[derive(Clone, Copy)]
+pub struct Load {
+    pub traffic: Traffic,
+    /// `None` sends as fast as the answers come.
+    pub rate: Option<f64>,
+    pub duration: Duration,
+}
+
+#[derive(Default)]
+pub struct Tally {
+    pub requests: f64,
+    pub seconds: f64,
+    pub real: Latencies,
+    pub absent: Latencies,
+}
+
+impl Tally {
+    pub fn rate(&self) -> f64 {
+        self.requests / self.seconds
+    }
+}
+
+#[derive(Default)]
+pub struct Latencies(Vec<Duration>);
+
+impl Latencies {
+    pub fn milliseconds(&self, quantile: f64) -> f64 {
+        let mut all = self.0.clone();
+        let rank = (all.len() as f64 * quantile) as usize;
+        all.select_nth_unstable(rank).1.as_secs_f64() * 1e3
+    }
+}
+
+impl Load {
+    pub async fn send(self, port: u16) -> anyhow::Result<Tally> {
+        spawn_blocking(move || {
+            let runtime = runtime::Builder::new_current_thread().enable_all().build()?;
+            let deadline = self.duration + Duration::from_secs(30);
+            runtime.block_on(async { timeout(deadline, self.send_on_all(port)).await? })
+        })
+        .await?
+    }
+
+    async fn send_on_all(self, port: u16) -> anyhow::Result<Tally> {
+        let mut streams = Vec::new();
+        for _ in 0..CONNECTIONS {
+            let mut stream = TcpStream::connect(("127.0.0.1", port)).await?;
+            stream.set_nodelay(true)?;
+            // Its answer shows that the service has accepted the connection.
+            get(&mut stream, &mut Vec::new(), None).await?;
+            streams.push(stream);
+        }
+        let (start, sent) = (Instant::now(), Arc::new(AtomicU32::new(0)));
+        let connections: JoinSet<_> =
+            streams.into_iter().map(|stream| self.send_on(stream, start, sent.clone())).collect();
+        let parts = connections.join_all().await;
+        let mut total = Tally { seconds: start.elapsed().as_secs_f64(), ..Tally::default() };
+        for part in parts {
+            let Tally { real, absent, .. } = part?;
+            total.requests += (real.0.len() + absent.0.len()) as f64;
+            total.real.0.extend(real.0);
+            total.absent.0.extend(absent.0);
+        }
+        Ok(total)
+    }
+
+    async fn send_on(
+        self,
+        mut stream: TcpStream,
+        start: Instant,
+        sent: Arc<AtomicU32>,
+    ) -> anyhow::Result<Tally> {
+        let (mut tally, mut buffer) = (Tally::default(), Vec::with_capacity(1024));
+        while start.elapsed() < self.duration {
+            let number = sent.fetch_add(1, Relaxed);
+            // A request that found no free connection counts its latency from when it was due.
+            let due =
+                self.rate.map(|rate| start + Duration::from_secs_f64(f64::from(number) / rate));
+            let began = match due {
+                Some(due) if due < Instant::now() => due,
+                Some(due) => {
+                    sleep_until(due).await;
+                    Instant::now()
+                }
+                None => Instant::now(),
+            };
+            let (id, wanted, latencies) = match self.traffic {
+                Traffic::Health => (None, b"200", &mut tally.real),
+                Traffic::Real => (Some(1 + u64::from(number % POPULAR)), b"200", &mut tally.real),
+                Traffic::Mixed if number.is_multiple_of(10) => {
+                    (Some(1 + u64::from(number / 10 % POPULAR)), b"200", &mut tally.real)
+                }
+                _ => (Some(rand::random_range(1 << 30..1 << 40)), b"404", &mut tally.absent),
+            };
+            let status = get(&mut stream, &mut buffer, id).await?;
+            ensure!(status == wanted, "{id:?} got {}", status.escape_ascii());
+            latencies.0.push(began.elapsed());
+        }
+        Ok(tally)
+    }
+}
+
+/// The status of a product, or of `/health`. Over loopback, so small an answer comes in one piece.
+async fn get<'a>(
+    stream: &mut TcpStream,
+    buffer: &'a mut Vec<u8>,
+    id: Option<u64>,
+) -> anyhow::Result<&'a [u8]> {
+    buffer.clear();
+    match id {
+        Some(id) => write!(buffer, "GET /products/{id} HTTP/1.1\r\nHost: localhost\r\n\r\n")?,
+        None => write!(buffer, "GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n")?,
+    }
+    stream.write_all(buffer).await?;
+    buffer.clear();
+    buffer.reserve(1024);
+    stream.read_buf(buffer).await?;
+    let status = buffer.strip_prefix(b"HTTP/1.1 ").and_then(|rest| rest.get(..3));
+    status.context("the answer has no status line")
+}

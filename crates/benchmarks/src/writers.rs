@@ -1,0 +1,69 @@
+//! What the triggers cost writers.
+
+use std::{fs, time::Instant};
+
+use anyhow::Context;
+use bloom_guard::{PgSetup, PgTable};
+use test_servers::Postgres;
+
+use crate::table::Table;
+
+const BARE: &str = "no triggers";
+const KEYS: &str = "keys only";
+const ROWS: &str = "with updates";
+const INSERT: &str = "INSERT INTO items (name, price) VALUES ('Item', 1)";
+const UPDATE: &str = "\\set id random(1, 1000000)\nUPDATE items SET price = 2 WHERE id = :id";
+
+pub async fn run(rounds: u8) -> anyhow::Result<()> {
+    let postgres =
+        Postgres::start_with(&["shared_buffers=1GB", "max_wal_size=4GB", "fsync=on"]).await;
+    let setup = PgSetup::new("items", "id");
+    let mut table = Table::new("rows written a second");
+    for _ in 0..rounds {
+        for (column, setup) in
+            [(BARE, None), (KEYS, Some(setup.clone().keys_only())), (ROWS, Some(setup.clone()))]
+        {
+            postgres
+                .run(
+                    "DROP SCHEMA IF EXISTS bloom_guard CASCADE; DROP TABLE IF EXISTS items;
+                     CREATE TABLE items (id bigserial PRIMARY KEY, name text, price bigint)",
+                )
+                .await;
+            if let Some(setup) = setup {
+                PgTable::with_setup(postgres.pool(), setup).install().await?;
+            }
+            let started = Instant::now();
+            postgres
+                .run("INSERT INTO items (name, price) SELECT 'Item', n FROM generate_series(1, 1000000) n")
+                .await;
+            table.add("1M rows in one INSERT", column, 1e6 / started.elapsed().as_secs_f64());
+            postgres.run("VACUUM ANALYZE").await;
+            postgres.run("CHECKPOINT").await;
+            for commit in ["on", "off"] {
+                for (name, script) in [("INSERT", INSERT), ("UPDATE", UPDATE)] {
+                    let row = format!("single {name}s, `synchronous_commit` {commit}");
+                    table.add(&row, column, pgbench(&postgres, script, commit)?);
+                }
+            }
+        }
+    }
+    table.add_ratio("keys only / none", KEYS, BARE);
+    table.add_ratio("with updates / none", ROWS, BARE);
+    println!("{table}");
+    Ok(())
+}
+
+fn pgbench(postgres: &Postgres, script: &str, synchronous_commit: &str) -> anyhow::Result<f64> {
+    let file = tempfile::NamedTempFile::new()?;
+    fs::write(&file, script)?;
+    let output = postgres
+        .tool("pgbench", "/".as_ref())
+        .env("PGOPTIONS", format!("-c synchronous_commit={synchronous_commit}"))
+        .args(["--no-vacuum", "--protocol=prepared", "--client=4", "--time=2", "--file=-"])
+        .stdin(file.reopen()?)
+        .output()?;
+    let report = String::from_utf8(output.stdout)?;
+    let rate = report.split_once("tps = ").and_then(|(_, rest)| rest.split(' ').next());
+    let failure = || format!("pgbench failed: {}", String::from_utf8_lossy(&output.stderr));
+    Ok(rate.with_context(failure)?.parse()?)
+}
