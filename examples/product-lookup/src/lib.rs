@@ -8,3 +8,10 @@ pub mod prometheus;
 pub mod routes;
 pub mod service;
 pub mod tour;
+
+/// Compiles the manual's snippets.
+#[cfg(doctest)]
+#[doc = include_str!("../../../README.md")]
+#[doc = include_str!("../../../docs/configuration.md")]
+#[doc = include_str!("../../../docs/rollout.md")]
+struct Manual;
