@@ -26,3 +26,7 @@ pub use bloom::BloomFilter;
 pub use counting::CountingFilter;
 pub use format::ReadError;
 pub use sizing::{ClassicSizing, SizeError, Sizing};
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;

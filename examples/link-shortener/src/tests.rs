@@ -12,7 +12,8 @@ async fn new_links_redirect_and_guesses_end_at_the_gate() {
         super::app(&links).oneshot(Request::get(path).body(Body::empty()).unwrap()).await.unwrap()
     };
 
-    for (slug, path) in [("docs", "/docs"), ("café", "/caf%C3%A9"), ("東京", "/%E6%9D%B1%E4%BA%AC")] {
+    for (slug, path) in [("docs", "/docs"), ("café", "/caf%C3%A9"), ("東京", "/%E6%9D%B1%E4%BA%AC")]
+    {
         assert_eq!(get(path).await.status(), 404);
         postgres.run(&format!("INSERT INTO links VALUES ('{slug}', 'https://example.com/')")).await;
         assert_eq!(get(path).await.headers()["location"], "https://example.com/");

@@ -41,7 +41,8 @@ async fn show(
     Extension(Customer(customer)): Extension<Customer>,
     Path(id): Path<Uuid>,
 ) -> Result<Json<Order>, StatusCode> {
-    let query = sqlx::query_as("SELECT id, total_cents FROM orders WHERE id = $1 AND customer = $2");
+    let query =
+        sqlx::query_as("SELECT id, total_cents FROM orders WHERE id = $1 AND customer = $2");
     let order = query.bind(id).bind(customer).fetch_optional(&pool).await;
     order.map_err(|_| StatusCode::SERVICE_UNAVAILABLE)?.map(Json).ok_or(StatusCode::NOT_FOUND)
 }

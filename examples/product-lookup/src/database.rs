@@ -12,6 +12,7 @@ use sqlx::{
     postgres::PgConnectOptions,
     sqlite::{SqliteConnectOptions, SqliteJournalMode, SqliteSynchronous},
 };
+use tokio::task::JoinHandle;
 
 pub const BY_ID: &str = "SELECT id, name, price_cents FROM products WHERE id = $1";
 const SEED_BATCH: u32 = 100_000;
@@ -88,8 +89,9 @@ impl Database {
         Ok(())
     }
 
-    /// A replica that restarts while Postgres is down can still serve what is cached.
-    pub async fn migrate_now_or_when_up(&self) -> anyhow::Result<()> {
+    /// A replica that restarts while Postgres is down can still serve what is cached. Its
+    /// migrations then go on in the task that this returns.
+    pub async fn migrate_now_or_when_up(&self) -> anyhow::Result<Option<JoinHandle<()>>> {
         let is_outage = |result: &anyhow::Result<()>| {
             let error = result.as_ref().err().and_then(|error| error.downcast_ref());
             matches!(
@@ -99,19 +101,20 @@ impl Database {
         };
         let first = self.migrate().await;
         if !is_outage(&first) {
-            return first;
+            return first.map(|()| None);
         }
         tracing::warn!("Postgres does not answer, so the migrations wait until it does");
         let database = self.clone();
-        tokio::spawn(async move {
+        Ok(Some(tokio::spawn(async move {
             let mut result = first;
             while is_outage(&result) {
                 tokio::time::sleep(Duration::from_secs(1)).await;
                 result = database.migrate().await;
             }
-            result.inspect_err(|error| tracing::error!("the migrations failed: {error:#}"))
-        });
-        Ok(())
+            if let Err(error) = result {
+                tracing::error!("the migrations failed: {error:#}");
+            }
+        })))
     }
 
     pub async fn seed(&self, products: u32) -> sqlx::Result<()> {

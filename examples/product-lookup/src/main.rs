@@ -1,6 +1,6 @@
 //! The demo's command line.
 
-use std::net::SocketAddr;
+use std::{net::SocketAddr, pin::pin};
 
 use anyhow::Context;
 use axum::routing::get;
@@ -75,10 +75,12 @@ async fn main() -> anyhow::Result<()> {
 }
 
 async fn serve(database: Database, arguments: Arguments) -> anyhow::Result<()> {
-    let stop = stop_signal()?;
+    let mut stop = pin!(stop_signal()?);
     let metrics = prometheus::install()?;
-    database.migrate_now_or_when_up().await?;
-    let service = Service::start(&database, &arguments.settings, "products").await?;
+    let service = tokio::select! {
+        service = migrate_and_start(&database, &arguments.settings) => service?,
+        () = &mut stop => return Ok(()),
+    };
     let admin = service.admin.clone().route("/metrics", get(async move || metrics.render()));
     let bind = async |address| {
         TcpListener::bind(address).await.with_context(|| format!("can't listen on {address}"))
@@ -91,4 +93,16 @@ async fn serve(database: Database, arguments: Arguments) -> anyhow::Result<()> {
     serve_until(public, service.public.clone(), stop).await?;
     service.shutdown().await;
     Ok(())
+}
+
+async fn migrate_and_start(database: &Database, settings: &Settings) -> anyhow::Result<Service> {
+    let migrating = database.migrate_now_or_when_up().await?;
+    match (Service::start(database, settings, "products").await, migrating) {
+        // Postgres came up just now, and the guard got there before the migrations.
+        (Err(_), Some(migrating)) => {
+            migrating.await?;
+            Service::start(database, settings, "products").await
+        }
+        (service, _) => service,
+    }
 }

@@ -14,18 +14,21 @@ const MAX_BYTES: usize = 1 << 20;
 
 pub(super) enum Entry<V> {
     Value(V),
+    Undecodable,
     Placeholder,
     Lease,
 }
 
-/// `None` for an entry of another generation, or one that does not decode. Both are misses.
+/// `None` for an entry of another generation, or for bytes that are no entry.
 pub(super) fn decode<V: DeserializeOwned>(bytes: &[u8], current: Generation) -> Option<Entry<V>> {
     let (generation, rest) = bytes.split_at_checked(16)?;
     if u64::from_str_radix(str::from_utf8(generation).ok()?, 16).ok()? != current.0 {
         return None;
     }
     match rest.split_first()? {
-        (&VALUE, json) => serde_json::from_slice(json).ok().map(Entry::Value),
+        (&VALUE, json) => {
+            Some(serde_json::from_slice(json).map_or(Entry::Undecodable, Entry::Value))
+        }
         (&PLACEHOLDER, []) => Some(Entry::Placeholder),
         (&LEASE, _) => Some(Entry::Lease),
         _ => None,

@@ -25,7 +25,7 @@ const RECONNECT_INTERVAL: Duration = Duration::from_millis(500);
 
 #[derive(Clone)]
 pub(crate) struct CacheView {
-    pub sync: Sync,
+    pub usable: Usable,
     pub state: CacheState,
     pub cause: Option<Error>,
     pub has_stepped: bool,
@@ -33,23 +33,28 @@ pub(crate) struct CacheView {
 
 /// Which entries may be used.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Sync {
+pub(crate) enum Usable {
     /// Those of a shard that has reached this position. Nothing had changed past it.
     At(Position),
     /// Any value, but no placeholder: the log does not answer.
-    Lagging,
-    Off,
+    ValuesOnly,
+    Nothing,
 }
 
 impl Default for CacheView {
     fn default() -> Self {
-        Self { sync: Sync::Off, state: CacheState::Bypassed, cause: None, has_stepped: false }
+        Self {
+            usable: Usable::Nothing,
+            state: CacheState::Bypassed,
+            cause: None,
+            has_stepped: false,
+        }
     }
 }
 
 impl View for CacheView {
     fn is_complete(&self) -> bool {
-        matches!(self.sync, Sync::At(_))
+        matches!(self.usable, Usable::At(_))
     }
 
     fn stopped(&self) -> Self {
@@ -72,7 +77,6 @@ struct Update {
 }
 
 pub(crate) struct CacheFollower {
-    guard: String,
     cache: Arc<SyncedCache>,
     link: Link,
     connected_at: Instant,
@@ -81,15 +85,15 @@ pub(crate) struct CacheFollower {
 
 impl CacheFollower {
     /// Fails if the cache refuses the connection for good, as for a wrong password.
-    pub async fn connect(guard: &str, cache: Arc<SyncedCache>, link: Link) -> Result<Self, Error> {
+    pub async fn connect(cache: Arc<SyncedCache>, link: Link) -> Result<Self, Error> {
         let cache_error = cache.shards.slowly(cache.shards.store.connect()).await.err();
         cache_error.clone().map_or(Ok(()), Error::unless_outage)?;
-        Ok(Self { guard: guard.into(), cache, link, connected_at: Instant::now(), cache_error })
+        Ok(Self { cache, link, connected_at: Instant::now(), cache_error })
     }
 
     pub async fn run(self) {
-        let (guard, cache) = (self.guard.clone(), self.cache.clone());
-        cache.freshness.follow(&guard, self).await;
+        let cache = self.cache.clone();
+        cache.freshness.follow(&cache.guard, self).await;
     }
 
     /// A connection that hangs, or leads to a former primary, does not mend by itself.
@@ -162,7 +166,7 @@ impl CacheFollower {
                 }
                 Polled::Lost(cause) => {
                     let to = self.link.head().await?;
-                    tracing::info!(guard = self.guard, %cause, "the cache starts afresh");
+                    tracing::info!(guard = self.cache.guard, %cause, "the cache starts afresh");
                     return Ok(Update { to, changes: None });
                 }
             }
@@ -219,26 +223,31 @@ impl Follower for CacheFollower {
             self.cache_error = first_error.or(self.cache_error.take());
         }
 
-        let (sync, state, cause) = match (synced, self.cache_error.clone()) {
-            (Err(error), _) if error.is_setup() => (Sync::Off, CacheState::Bypassed, Some(error)),
-            (Err(error), _) => (Sync::Lagging, CacheState::Lagging, Some(error)),
+        let (usable, state, cause) = match (synced, self.cache_error.clone()) {
+            (Err(error), _) if error.is_setup() => {
+                (Usable::Nothing, CacheState::Bypassed, Some(error))
+            }
+            (Err(error), _) => (Usable::ValuesOnly, CacheState::Lagging, Some(error)),
             (Ok(position), None) => {
-                (position.map_or(Sync::Off, Sync::At), CacheState::Synced, None)
+                (position.map_or(Usable::Nothing, Usable::At), CacheState::Synced, None)
             }
             (Ok(position), error) => {
-                (position.map_or(Sync::Off, Sync::At), CacheState::Down, error)
+                (position.map_or(Usable::Nothing, Usable::At), CacheState::Down, error)
             }
         };
         if state != self.cache.freshness.latest().view.state {
             match &cause {
                 Some(cause) => {
-                    tracing::warn!(guard = self.guard, ?state, %cause, "the cache is out of step")
+                    tracing::warn!(guard = self.cache.guard, ?state, %cause, "the cache is out of step")
                 }
                 None => {
-                    tracing::info!(guard = self.guard, "the cache is in step with the change log")
+                    tracing::info!(
+                        guard = self.cache.guard,
+                        "the cache is in step with the change log"
+                    )
                 }
             }
         }
-        CacheView { sync, state, cause, has_stepped: true }
+        CacheView { usable, state, cause, has_stepped: true }
     }
 }

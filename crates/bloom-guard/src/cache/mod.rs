@@ -13,7 +13,7 @@ pub(crate) mod redis;
 mod shards;
 mod store;
 
-use std::time::Duration;
+use std::{any::type_name, time::Duration};
 
 use serde::{Serialize, de::DeserializeOwned};
 use tokio::time::Instant;
@@ -21,15 +21,15 @@ use tokio::time::Instant;
 pub use self::store::Cache;
 use self::{
     entry::Entry,
-    follower::{CacheView, Sync},
+    follower::{CacheView, Usable},
     shards::Shards,
     store::{Generation, Shard, Stamp},
 };
 pub(crate) use self::{follower::CacheFollower, store::Store};
 use crate::{
-    CacheState,
+    CacheState, Error,
     freshness::{Freshness, Pace},
-    timing::jitter,
+    timing::{Throttle, jitter},
 };
 
 /// A longer key is gated and loaded, but not cached.
@@ -43,9 +43,11 @@ pub(crate) struct Lifetimes {
 }
 
 pub(crate) struct SyncedCache {
+    guard: String,
     shards: Shards,
     freshness: Freshness<CacheView>,
     pub lifetimes: Lifetimes,
+    misfit_log: Throttle,
 }
 
 /// What a read found.
@@ -90,6 +92,7 @@ pub(crate) enum Confirmation {
 
 impl SyncedCache {
     pub fn new(
+        guard: &str,
         store: Box<dyn Store>,
         deadline: Duration,
         lifetimes: Lifetimes,
@@ -99,7 +102,8 @@ impl SyncedCache {
         // within 300 polls a second.
         let pace = Pace { poll_gap: gate.poll_gap * 2, ..gate };
         let freshness = Freshness::new(pace, CacheView::default());
-        Self { shards: Shards::new(store, deadline), freshness, lifetimes }
+        let shards = Shards::new(store, deadline);
+        Self { guard: guard.into(), shards, freshness, lifetimes, misfit_log: Throttle::default() }
     }
 
     pub async fn read<V: DeserializeOwned>(&self, key: &str) -> Seen<V> {
@@ -108,11 +112,11 @@ impl SyncedCache {
         }
         let shard = self.shards.of(key);
         // Taken before the read, so that a shard which keeps up is never behind it.
-        let floor = match self.freshness.latest().view.sync {
+        let floor = match self.freshness.latest().view.usable {
             _ if self.shards.is_tripped(shard) => return Seen::Bypassed,
-            Sync::At(position) => Some(position),
-            Sync::Lagging => None,
-            Sync::Off => return Seen::Bypassed,
+            Usable::At(position) => Some(position),
+            Usable::ValuesOnly => None,
+            Usable::Nothing => return Seen::Bypassed,
         };
         let read = self.shards.quickly(self.shards.store.read(shard, key)).await;
         self.shards.count_read(shard, read.is_ok());
@@ -124,6 +128,13 @@ impl SyncedCache {
             Some(Entry::Value(value)) => Seen::Value(value),
             Some(Entry::Placeholder) => Seen::Placeholder(Slot { shard, stamp, content }),
             Some(Entry::Lease) => Seen::Leased,
+            Some(Entry::Undecodable) => {
+                self.warn_of::<V>(
+                    "a cached value does not decode. Fix: see that its type survives JSON, and \
+                     change the prefix when that type changes",
+                );
+                Seen::Miss(Slot { shard, stamp, content })
+            }
             None => Seen::Miss(Slot { shard, stamp, content }),
         }
     }
@@ -131,8 +142,8 @@ impl SyncedCache {
     pub async fn confirm(&self, placeholder: &Slot, arrival: Instant) -> Confirmation {
         let max_staleness = self.freshness.pace.max_staleness;
         let evidence = self.freshness.wait(arrival, max_staleness).await;
-        match evidence.view.sync {
-            Sync::At(position) if evidence.is_fresh(arrival, max_staleness) => {
+        match evidence.view.usable {
+            Usable::At(position) if evidence.is_fresh(arrival, max_staleness) => {
                 if placeholder.stamp.position.has_reached(position) {
                     Confirmation::Absent
                 } else {
@@ -157,12 +168,23 @@ impl SyncedCache {
     }
 
     /// Stores a value, or a placeholder for `None`. Says whether the lease still stood.
-    pub async fn fill(&self, key: &str, lease: Lease, row: Option<&impl Serialize>) -> bool {
+    pub async fn fill<V: Serialize>(&self, key: &str, lease: Lease, row: Option<&V>) -> bool {
         let (bytes, lifetime) = match row {
             Some(value) => (entry::value(lease.generation, value), self.lifetimes.value),
             None => (Some(entry::placeholder(lease.generation)), self.lifetimes.placeholder),
         };
+        if bytes.is_none() {
+            self.warn_of::<V>(
+                "a value is not cached, since it does not encode as JSON of at most 1 MiB",
+            );
+        }
         self.end(key, lease, bytes.as_deref().map(|bytes| (bytes, jitter(lifetime)))).await
+    }
+
+    fn warn_of<V>(&self, problem: &str) {
+        if self.misfit_log.allows() {
+            tracing::warn!(guard = self.guard, value = type_name::<V>(), "{problem}");
+        }
     }
 
     pub async fn release(&self, key: &str, lease: Lease) {
@@ -178,12 +200,18 @@ impl SyncedCache {
     pub async fn catch_up(&self) -> bool {
         let now = Instant::now();
         let evidence = self.freshness.wait(now, Duration::ZERO).await;
-        evidence.is_fresh(now, Duration::ZERO) || evidence.view.sync == Sync::Off
+        match evidence.view.state {
+            // Other replicas may still reach the entries that this one could not delete.
+            CacheState::Down => false,
+            CacheState::Bypassed => true,
+            CacheState::Synced | CacheState::Lagging => evidence.is_fresh(now, Duration::ZERO),
+        }
     }
 
     /// Waits for the follower's first step, which deletes what changed while no replica ran.
-    pub async fn first_sync(&self) {
+    pub async fn first_sync(&self) -> Result<(), Error> {
         self.freshness.until(|view| view.has_stepped).await;
+        self.freshness.latest().view.cause.clone().map_or(Ok(()), Err)
     }
 
     pub fn stop(&self) {

@@ -76,6 +76,14 @@ pub enum Decision {
     Waved,
 }
 
+/// What the gate can say without waiting.
+#[derive(Clone, Copy)]
+pub(crate) enum FirstLook {
+    Decided(Decision),
+    /// The filter lacks the key, but its evidence is too old for this arrival.
+    NeedsPoll(Instant),
+}
+
 impl Decision {
     pub(crate) fn share(self) -> Share {
         if self == Self::Suspect { Share::Suspect } else { Share::Full }
@@ -132,35 +140,35 @@ impl<K: Key> Gate<K> {
     }
 
     pub(crate) async fn decide(&self, key: &K) -> Decision {
-        match self.decide_now(key) {
-            Ok(decision) => decision,
-            Err(arrival) => self.decide_after_poll(key, arrival).await,
-        }
+        self.settle(key, self.first_look(key)).await
     }
 
-    /// Decides without waiting, or returns the moment for which evidence is still missing.
     #[inline]
-    pub(crate) fn decide_now(&self, key: &K) -> Result<Decision, Instant> {
+    pub(crate) fn first_look(&self, key: &K) -> FirstLook {
         let core = self.core();
         if core.mode() == Mode::Off {
-            return Ok(Decision::Waved);
+            return FirstLook::Decided(Decision::Waved);
         }
         if self.0.validator.as_ref().is_some_and(|is_valid| !is_valid(key)) {
-            return Ok(self.refuse(Outcome::Invalid));
+            return FirstLook::Decided(self.refuse(Outcome::Invalid));
         }
         let evidence = core.freshness.latest();
         if evidence.view.knows(key.column().canonical().as_ref()) {
-            return Ok(Decision::Known);
+            return FirstLook::Decided(Decision::Known);
         }
         // Later than the request's real arrival, which only makes the rule stricter.
         let arrival = Instant::now();
         if evidence.is_worth_waiting_on() && !self.is_fresh(&evidence, arrival) {
-            return Err(arrival);
+            return FirstLook::NeedsPoll(arrival);
         }
-        Ok(self.decide_unknown(&evidence, arrival))
+        FirstLook::Decided(self.decide_unknown(&evidence, arrival))
     }
 
-    pub(crate) async fn decide_after_poll(&self, key: &K, arrival: Instant) -> Decision {
+    pub(crate) async fn settle(&self, key: &K, look: FirstLook) -> Decision {
+        let arrival = match look {
+            FirstLook::Decided(decision) => return decision,
+            FirstLook::NeedsPoll(arrival) => arrival,
+        };
         let freshness = &self.core().freshness;
         let evidence = freshness.wait(arrival, freshness.pace.max_staleness).await;
         if evidence.view.knows(key.column().canonical().as_ref()) {

@@ -144,13 +144,21 @@ impl Rebuilder {
     }
 
     async fn scan(&mut self) -> Built {
+        let wait_log = Throttle::default();
         let start = loop {
             // Whoever has asked so far is served by this scan.
             self.core.rebuild_requested.notified().now_or_never();
             match self.link.begin_scan().await? {
                 Some(start) => break start,
-                None => sleep(jitter(SCAN_SLOT_RETRY)).await,
+                None if wait_log.allows() => {
+                    tracing::info!(
+                        guard = self.core.name(),
+                        "a build waits for other replicas' scans"
+                    );
+                }
+                None => {}
             }
+            sleep(jitter(SCAN_SLOT_RETRY)).await;
         };
         let settings = &self.core.settings;
         let sizing = Tracked::sizing_for(start.keys, settings)?.at_most(settings.max_filter_bytes);

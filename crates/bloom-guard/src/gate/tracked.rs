@@ -16,6 +16,8 @@ use crate::{
 const MIN_BACKLOG: u64 = 100_000;
 /// Fewer deleted keys than this are not worth a scan, however small the table.
 const MIN_DELETED: u64 = 100;
+/// With less, rounding could make a new filter 80% full, and so due for a rebuild at once.
+const MIN_CAPACITY: u64 = 100;
 
 #[derive(Clone)]
 pub(super) struct Tracked {
@@ -37,7 +39,7 @@ pub(super) struct History {
 impl Tracked {
     /// The size for a new filter, before the memory cap.
     pub fn sizing_for(rows: u64, settings: &Settings) -> Result<Sizing, Error> {
-        let capacity = rows.saturating_add(rows / 2).max(settings.min_capacity);
+        let capacity = rows.saturating_add(rows / 2).max(settings.min_capacity).max(MIN_CAPACITY);
         Sizing::new(capacity, settings.rate).map_err(|error| Error::unavailable(error.to_string()))
     }
 

@@ -36,7 +36,7 @@ impl<S: Sync, V: Clone + Send + Sync + 'static> FromRequestParts<S> for Found<V>
         match parts.extensions.get::<Ticket<V>>() {
             Some(Ticket::For(row)) => row.redeem().await.map(Arc::unwrap_or_clone).map(Self),
             Some(Ticket::Malformed) => {
-                Err((StatusCode::BAD_REQUEST, "the key in this request is malformed")
+                Err((StatusCode::BAD_REQUEST, "the key in this request is missing or malformed")
                     .into_response())
             }
             None => Err(no_layer(type_name::<V>())),
@@ -58,14 +58,14 @@ fn no_layer(value: &str) -> Response {
 }
 
 /// What the layer found out about a request.
-pub struct Claim<K> {
+pub struct Finding<K> {
     pub(super) key: K,
     /// `None` for a method that the layer does not gate.
     pub(super) decision: Option<Decision>,
     pub(super) not_found: NotFound<K>,
 }
 
-/// A claim, with its key's type erased so that `Found` need not name it.
+/// A finding, with its key's type erased so that `Found` need not name it.
 pub(super) enum Ticket<V> {
     For(Arc<dyn Redeem<V>>),
     Malformed,
@@ -85,18 +85,18 @@ pub(super) trait Redeem<V>: Send + Sync {
 }
 
 impl<V: Serialize + DeserializeOwned + Send + Sync + 'static> Ticket<V> {
-    pub fn new<K: Key>(read_through: &ReadThrough<K, V>, claim: Option<Claim<K>>) -> Self {
-        claim.map_or(Self::Malformed, |claim| Self::For(Arc::new((read_through.clone(), claim))))
+    pub fn new<K: Key>(read_through: &ReadThrough<K, V>, finding: Finding<K>) -> Self {
+        Self::For(Arc::new((read_through.clone(), finding)))
     }
 }
 
-impl<K, V> Redeem<V> for (ReadThrough<K, V>, Claim<K>)
+impl<K, V> Redeem<V> for (ReadThrough<K, V>, Finding<K>)
 where
     K: Key,
     V: Serialize + DeserializeOwned + Send + Sync + 'static,
 {
     fn redeem(&self) -> BoxFuture<'_, Result<Arc<V>, Response>> {
-        let (read_through, Claim { key, decision, not_found }) = self;
+        let (read_through, Finding { key, decision, not_found }) = self;
         Box::pin(async move {
             let decision = match decision {
                 Some(decision) => *decision,

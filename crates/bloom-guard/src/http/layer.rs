@@ -109,7 +109,10 @@ impl<K: Key, P> BloomGuard<K, P> {
     }
 
     /// Guards *every* route under the layer that has this parameter. Use it with
-    /// `Router::route_layer`, on a router where that name always means this table's key.
+    /// `Router::route_layer`, on a router where that name always means this table's key. A
+    /// parameter in the prefix under which that router is nested does not count.
+    ///
+    /// Like any layer it runs before axum's 405, also on a route that has no GET.
     ///
     /// # Panics
     ///

@@ -55,7 +55,10 @@ impl<K> Rules<K> {
                 tracing::warn!(guard, "this guard has matched no request: {mistake}");
             }
         }
-        located.unwrap_or(Located::Elsewhere)
+        // A closure does not say whether the key was malformed, or the route another one.
+        let has_closure = || self.rules.iter().any(|rule| matches!(rule, Rule::Custom(_)));
+        located
+            .unwrap_or_else(|| if has_closure() { Located::Malformed } else { Located::Elsewhere })
     }
 }
 
@@ -64,11 +67,12 @@ impl<K> Rule<K> {
         let (param, parse) = match self {
             Self::Custom(extract) => return extract(parts).map(Located::Key),
             Self::Route { pattern, .. } if !is_route(parts, pattern) => return None,
+            Self::Param { param, .. } if !has_own_param(parts, param) => return None,
             Self::Route { param, parse, .. } | Self::Param { param, parse } => (param, parse),
         };
         let Ok(params) = RawPathParams::from_request_parts(parts, &()).now_or_never()? else {
-            // A parameter is not UTF-8, or this is no axum route.
-            return parts.extensions.get::<MatchedPath>().map(|_| Located::Malformed);
+            // A parameter is not UTF-8.
+            return Some(Located::Malformed);
         };
         // A `nest` prefix may use the same name. The route's own comes last.
         let (_, text) = params.iter().filter(|(name, _)| name == param).last()?;
@@ -89,7 +93,9 @@ impl<K> Rule<K> {
                 ))
             }
             (Self::Param { param, .. }, Some(matched)) if param_names(matched).next().is_some() => {
-                Some(format!("{matched:?} has no parameter {param:?}. Fix: check the name"))
+                Some(format!(
+                    "{matched:?} has no parameter {param:?} of its own. Fix: check the name"
+                ))
             }
             (Self::Param { .. }, None) => Some(
                 "it sees no route. Fix: add it with `Router::route_layer`, or use `key_from`"
@@ -109,6 +115,13 @@ fn is_route(parts: &Parts, pattern: &str) -> bool {
             .is_some_and(|nested| nested.as_str().trim_end_matches('/') == prefix),
         None => false,
     }
+}
+
+/// A parameter in the prefix under which the layer's router is nested may be another table's key.
+fn has_own_param(parts: &Parts, param: &str) -> bool {
+    let Some(matched) = parts.extensions.get::<MatchedPath>() else { return false };
+    let prefix = parts.extensions.get::<NestedPath>().map_or("", NestedPath::as_str);
+    param_names(matched.as_str()).skip(param_names(prefix).count()).any(|name| name == param)
 }
 
 /// Whether a path's last segments have the pattern's shape.

@@ -12,14 +12,14 @@ use tokio::time::Instant;
 use tower::Service;
 
 use super::{
-    found::Claim,
+    found::Finding,
     future::{ResponseFuture, run_to_the_end},
     layer::Config,
     rules::Located,
 };
 use crate::{
     Key, Outcome,
-    gate::{Core, Decision},
+    gate::{Core, Decision, FirstLook},
 };
 
 /// The service that [`BloomGuard`](crate::BloomGuard) wraps around another.
@@ -55,23 +55,23 @@ where
         let (mut parts, body) = request.into_parts();
         match config.rules.locate(config.gate.core().name(), &mut parts) {
             Located::Key(key) if matches!(parts.method, Method::GET | Method::HEAD) => {
-                match config.gate.decide_now(&key) {
-                    Ok(Decision::Refused) => {
+                match config.gate.first_look(&key) {
+                    FirstLook::Decided(Decision::Refused) => {
                         return ResponseFuture::ready((config.not_found)(&key));
                     }
-                    Ok(decision) if config.attach.is_some() => {
-                        config.claim(&mut parts, key, Some(decision))
+                    FirstLook::Decided(decision) if config.attach.is_some() => {
+                        config.leave_ticket(&mut parts, key, Some(decision))
                     }
-                    undecided => {
+                    look => {
                         // The service that was polled ready is the one to call.
                         let clone = self.inner.clone();
                         let inner = mem::replace(&mut self.inner, clone);
-                        let rest = go_on(config.clone(), inner, (parts, body), key, undecided);
+                        let rest = go_on(config.clone(), inner, (parts, body), key, look);
                         return ResponseFuture::boxed(rest);
                     }
                 }
             }
-            Located::Key(key) => config.claim(&mut parts, key, None),
+            Located::Key(key) => config.leave_ticket(&mut parts, key, None),
             Located::Malformed => {
                 config.attach.iter().for_each(|attach| attach(&mut parts.extensions, None));
             }
@@ -82,10 +82,10 @@ where
 }
 
 impl<K> Config<K> {
-    fn claim(&self, parts: &mut Parts, key: K, decision: Option<Decision>) {
+    fn leave_ticket(&self, parts: &mut Parts, key: K, decision: Option<Decision>) {
         if let Some(attach) = &self.attach {
             let not_found = self.not_found.clone();
-            attach(&mut parts.extensions, Some(Claim { key, decision, not_found }));
+            attach(&mut parts.extensions, Some(Finding { key, decision, not_found }));
         }
     }
 }
@@ -96,21 +96,18 @@ async fn go_on<K, S, B>(
     mut inner: S,
     (mut parts, body): (Parts, B),
     key: K,
-    undecided: Result<Decision, Instant>,
+    look: FirstLook,
 ) -> Result<Response, S::Error>
 where
     K: Key,
     S: Service<Request<B>, Response: IntoResponse, Future: Send + 'static, Error: Send> + Send,
     B: Send,
 {
-    let decision = match undecided {
-        Ok(decision) => decision,
-        Err(arrival) => config.gate.decide_after_poll(&key, arrival).await,
-    };
+    let decision = config.gate.settle(&key, look).await;
     if decision == Decision::Refused {
         return Ok((config.not_found)(&key));
     }
-    config.claim(&mut parts, key, Some(decision));
+    config.leave_ticket(&mut parts, key, Some(decision));
     let request = Request::from_parts(parts, body);
     let handler = move || {
         let response = inner.call(request);

@@ -1,9 +1,17 @@
-use std::{fmt, marker::PhantomData, sync::Arc, time::Duration};
+use std::{
+    fmt,
+    marker::PhantomData,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use futures_util::future::BoxFuture;
 use sqlx::{
-    AssertSqlSafe, Encode, Executor, FromRow, PgPool, Postgres, SqlSafeStr, SqlStr, Type,
-    pool::PoolConnection, postgres::PgRow,
+    AssertSqlSafe, Encode, Executor, FromRow, PgConnection, PgPool, Postgres, SqlSafeStr, SqlStr,
+    Type, pool::PoolConnection, postgres::PgRow,
 };
 use tokio::{
     runtime::Handle,
@@ -33,6 +41,7 @@ pub struct PgLoader<V> {
     query: SqlStr,
     /// The comment that the query begins with, by which it is found in `pg_stat_activity`.
     mark: Arc<str>,
+    has_seen_primary: AtomicBool,
     value: PhantomData<fn() -> V>,
 }
 
@@ -41,7 +50,21 @@ impl<V> PgLoader<V> {
     pub fn new(pool: PgPool, query: impl SqlSafeStr) -> Self {
         let mark: Arc<str> = format!("/* bloom-guard {:016x} */", rand::random::<u64>()).into();
         let query: Arc<str> = format!("{mark} {}", query.into_sql_str().as_str()).into();
-        Self { pool, query: AssertSqlSafe(query).into_sql_str(), mark, value: PhantomData }
+        let query = AssertSqlSafe(query).into_sql_str();
+        Self { pool, query, mark, has_seen_primary: AtomicBool::new(false), value: PhantomData }
+    }
+
+    async fn refuse_standby(&self, connection: &mut PgConnection) -> Result<(), Error> {
+        let is_standby: bool =
+            sqlx::query_scalar("SELECT pg_is_in_recovery()").fetch_one(connection).await?;
+        self.has_seen_primary.store(!is_standby, Relaxed);
+        if is_standby {
+            return Err(Error::setup(
+                "the loader reads a standby, which may lack the newest rows. \
+                 Fix: give it a pool on the primary",
+            ));
+        }
+        Ok(())
     }
 }
 
@@ -73,23 +96,25 @@ where
             let mut running = Running { loader: self, connection: None, since: Instant::now() };
             let connection = running.connection.insert(self.pool.acquire().await?);
             running.since = Instant::now();
-            let query = sqlx::query_as(self.query.clone()).bind(key.column());
-            let row = query.fetch_optional(&mut **connection).await;
+            let lookup = async {
+                let query = sqlx::query_as(self.query.clone()).bind(key.column());
+                let row = query.fetch_optional(&mut **connection).await?;
+                // After a switchover the pool may lead to a standby, whose "absent" proves nothing.
+                if row.is_none() || !self.has_seen_primary.load(Relaxed) {
+                    self.refuse_standby(connection).await?;
+                }
+                Ok(row)
+            };
+            let row = lookup.await;
             running.connection = None;
-            Ok(row?)
+            row
         })
     }
 
     fn check(&self) -> BoxFuture<'_, Result<(), Error>> {
         Box::pin(async {
             let mut connection = self.pool.acquire().await?;
-            let is_standby = sqlx::query_scalar("SELECT pg_is_in_recovery()");
-            if is_standby.fetch_one(&mut *connection).await? {
-                return Err(Error::setup(
-                    "the loader reads a standby, which may lack the newest rows. \
-                     Fix: give it a pool on the primary",
-                ));
-            }
+            self.refuse_standby(&mut connection).await?;
             let key_type = [K::Column::type_info()];
             match connection.prepare_with(self.query.clone(), &key_type).await.map_err(Error::from)
             {

@@ -28,7 +28,8 @@ pub struct ReadThroughBuilder<K, V> {
 }
 
 impl<K: Key> Gate<K> {
-    /// Puts a cache and a loader behind this gate. Values are cached as JSON.
+    /// Puts a cache and a loader behind this gate. Values are cached as JSON, so a field that
+    /// serde skips comes back from the cache as its default.
     ///
     /// Everyone who asks for a key gets the same value, so answers that depend on the viewer need
     /// a gate alone.
@@ -90,10 +91,11 @@ impl<K: Key, V: 'static> ReadThroughBuilder<K, V> {
         // A lease outlasts the slowest load that may still fill it.
         let lease = core.limit.deadline + cache_deadline;
         let lifetimes = Lifetimes { value: value_ttl, placeholder: placeholder_ttl, lease };
-        let cache = Arc::new(SyncedCache::new(store, cache_deadline, lifetimes, core.pace()));
+        let cache = SyncedCache::new(core.name(), store, cache_deadline, lifetimes, core.pace());
+        let cache = Arc::new(cache);
         let tasks = Tasks::default();
-        tasks.spawn(CacheFollower::connect(core.name(), cache.clone(), link).await?.run());
-        cache.first_sync().await;
+        tasks.spawn(CacheFollower::connect(cache.clone(), link).await?.run());
+        cache.first_sync().await.or_else(Error::unless_outage)?;
         tasks.spawn(report_metrics(core.clone(), cache.clone()));
         Ok(ReadThrough(Arc::new(Inner { gate, cache, loader, flights: Flights::new(), tasks })))
     }

@@ -64,7 +64,7 @@ where
     pub async fn catch_up(&self) -> Result<(), Error> {
         match tokio::join!(self.0.gate.core().catch_up(), self.0.cache.catch_up()) {
             (true, true) => Ok(()),
-            _ => Err(Error::unavailable("the change log did not answer in time")),
+            _ => Err(Error::unavailable("the change log or the cache did not answer in time")),
         }
     }
 
@@ -80,6 +80,8 @@ where
     }
 
     /// Ends the cache's tasks and shuts down the gate. Later requests go to the loader.
+    ///
+    /// To retire a read-through whose gate others still use, drop it instead.
     pub async fn shutdown(&self) {
         self.0.tasks.shutdown().await;
         self.0.cache.stop();

@@ -3,13 +3,13 @@
 use std::{
     collections::VecDeque,
     fmt,
-    pin::pin,
+    panic::AssertUnwindSafe,
     sync::{Arc, Mutex},
     time::Duration,
 };
 
 use async_trait::async_trait;
-use futures_util::{Stream, StreamExt, TryStreamExt, stream::BoxStream};
+use futures_util::{FutureExt, Stream, StreamExt, TryStreamExt, stream::BoxStream};
 use tokio::task::coop::consume_budget;
 
 use super::{
@@ -154,14 +154,19 @@ impl<K: Key> Session for BestEffortFeed<K> {
     }
 
     async fn scan(&mut self, on_key: OnKey<'_>) -> Result<(), Error> {
-        let failed = |cause| Error::unavailable(format!("the stream of keys failed: {cause}"));
-        let mut keys = pin!((self.all_keys)());
-        let mut count = 0;
-        while let Some(key) = keys.try_next().await.map_err(failed)? {
-            on_key(key.column().canonical().as_ref());
-            count += 1;
-            consume_budget().await;
-        }
+        let count_keys = async {
+            let (mut keys, mut count) = ((self.all_keys)(), 0);
+            while let Some(key) = keys.try_next().await? {
+                on_key(key.column().canonical().as_ref());
+                count += 1;
+                consume_budget().await;
+            }
+            Ok::<_, BoxError>(count)
+        };
+        // A panic in the user's stream must not end the task that rebuilds.
+        let count = (AssertUnwindSafe(count_keys).catch_unwind().await)
+            .unwrap_or_else(|_| Err("it panicked".into()))
+            .map_err(|cause| Error::unavailable(format!("the stream of keys failed: {cause}")))?;
         lock(&self.ring).expected_keys = count;
         Ok(())
     }

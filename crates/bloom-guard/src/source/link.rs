@@ -21,6 +21,7 @@ pub(crate) struct Link {
     kind: KeyKind,
     needs: Needs,
     session: Option<Box<dyn Session>>,
+    connected_at: Instant,
     /// The last error, which is repeated until it is time to connect again.
     resting: Option<(Error, Instant)>,
     backoff: Backoff,
@@ -31,7 +32,17 @@ pub(crate) struct Link {
 impl Link {
     pub fn new(backend: SharedBackend, kind: KeyKind, needs: Needs) -> Self {
         let backoff = Backoff::new(Duration::from_millis(20), Duration::from_secs(1));
-        Self { backend, kind, needs, session: None, resting: None, backoff, patience: 1 }
+        let connected_at = Instant::now();
+        Self {
+            backend,
+            kind,
+            needs,
+            session: None,
+            connected_at,
+            resting: None,
+            backoff,
+            patience: 1,
+        }
     }
 
     pub fn disconnect(&mut self) {
@@ -75,6 +86,11 @@ impl Link {
     pub async fn begin_scan(&mut self) -> Result<Option<ScanStart>, Error> {
         let mut session = self.take_session().await?;
         let result = self.watch(SCAN_DEADLINE, &AtomicBool::new(false), session.begin_scan()).await;
+        if let Ok(None) = result {
+            // Nothing was tried, so the patience that earlier tries have earned stays.
+            self.session = Some(session);
+            return Ok(None);
+        }
         self.keep(session, result)
     }
 
@@ -97,7 +113,10 @@ impl Link {
     }
 
     async fn take_session(&mut self) -> Result<Box<dyn Session>, Error> {
-        if let Some(session) = self.session.take() {
+        let is_young = |lifetime| self.connected_at.elapsed() < lifetime;
+        if let Some(session) = self.session.take()
+            && self.backend.session_lifetime().is_none_or(is_young)
+        {
             return Ok(session);
         }
         if let Some((error, until)) = &self.resting
@@ -105,6 +124,7 @@ impl Link {
         {
             return Err(error.clone());
         }
+        self.connected_at = Instant::now();
         timeout(CONNECT_DEADLINE, self.backend.connect(self.kind, self.needs))
             .await
             .unwrap_or_else(|_| Err(Error::timed_out("the database", CONNECT_DEADLINE)))

@@ -37,6 +37,11 @@ pub trait Backend: Send + Sync + 'static {
     /// What a snapshot is a snapshot of. `None` if cursors do not outlive the process.
     fn identity(&self) -> Option<String>;
 
+    /// How long a session is kept. A new one may lead to another server, as after a failover.
+    fn session_lifetime(&self) -> Option<Duration> {
+        None
+    }
+
     /// Opens a session, or fails with a set-up error if the source can't give what is needed.
     async fn connect(&self, kind: KeyKind, needs: Needs) -> Result<Box<dyn Session>, Error>;
 }

@@ -351,3 +351,43 @@ async fn a_scan_cut_off_half_way_is_never_used() {
     assert_survives(&gate, 50_000).await;
     assert_eq!(gate.status().build_error(), None);
 }
+
+#[tokio::test]
+async fn ddl_that_changes_a_columns_values_clears_the_cache_and_spares_the_filter() {
+    let world = World::servers().await;
+    let replica = world.replica().await;
+    world.run("ALTER TABLE items ADD COLUMN next text DEFAULT 'swapped'").await;
+    let changes = [
+        ("ALTER TABLE items ALTER name TYPE text USING upper(name)", "OLD"),
+        (
+            "ALTER TABLE items RENAME name TO former; ALTER TABLE items RENAME next TO name",
+            "swapped",
+        ),
+    ];
+    for (ddl, name) in changes {
+        replica.catch_up().await.unwrap();
+        until_cached(&replica, 7).await;
+        world.run(ddl).await;
+        replica.catch_up().await.unwrap();
+        assert_name(&replica, 7, name).await;
+    }
+    assert!(is_refused(replica.gate(), &500).await);
+    assert_eq!(replica.status().builds(), 1);
+}
+
+#[tokio::test]
+async fn values_that_do_not_survive_the_cache_are_served_with_a_warning() {
+    let world = World::embedded().await;
+    let gate = started(world.builder().name("misfits")).await;
+    let cache = || bloom_guard::MemoryCache::new(8 << 20);
+    let nan = async |_: i64| Ok::<_, std::io::Error>(Some(f64::NAN));
+    let huge = async |_: i64| Ok::<_, std::io::Error>(Some("x".repeat(2 << 20)));
+    let nan = gate.read_through(cache(), nan).start().await.unwrap();
+    let huge = gate.read_through(cache(), huge).start().await.unwrap();
+    for _ in 0..2 {
+        assert!(nan.get(&7).await.unwrap().unwrap().is_nan());
+        assert_eq!(huge.get(&7).await.unwrap().unwrap().len(), 2 << 20);
+    }
+    let log = logs_of("misfits");
+    assert!(log.contains("does not decode") && log.contains("1 MiB"), "{log}");
+}

@@ -120,6 +120,34 @@ async fn nested_routers_are_guarded_from_inside_and_outside() {
 }
 
 #[tokio::test]
+async fn a_parameter_in_the_prefix_is_not_taken_for_the_key() {
+    let world = World::embedded().await;
+    let items = Router::new()
+        .route("/items", get(async || "all of this shop's items"))
+        .route("/items/{id}", get(show))
+        .route_layer(BloomGuard::new(&world.replica().await).param("id"));
+    let prefix = "/shops/{id}";
+    for app in
+        [Router::new().nest(prefix, items.clone()), Router::new().nest_service(prefix, items)]
+    {
+        for (request, status) in [("500/items", 200), ("500/items/7", 200), ("7/items/500", 404)] {
+            assert_eq!(send(&app, &format!("GET /shops/{request}")).await.0, status, "{request}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn found_answers_400_where_a_closure_finds_no_key() {
+    let world = World::embedded().await;
+    let guard = BloomGuard::new(&world.replica().await)
+        .key_from(|request| request.uri.query()?.strip_prefix("id=")?.parse().ok());
+    let app = Router::new().route("/item", get(show)).route("/", get(async || "")).layer(guard);
+    for (uri, status) in [("/item?id=7", 200), ("/item?id=x", 400), ("/item", 400), ("/", 200)] {
+        assert_eq!(send(&app, &format!("GET {uri}")).await.0, status, "{uri}");
+    }
+}
+
+#[tokio::test]
 async fn two_guards_share_a_router() {
     let world = World::embedded().await;
     world.run("CREATE TABLE shops (id bigint); INSERT INTO shops VALUES (500)").await;

@@ -257,3 +257,25 @@ async fn a_feed_refuses_what_it_cannot_keep_right() {
     let read_through = started(builder(feed)).await.read_through(MemoryCache::new(1024), loader);
     assert_setup_error(read_through.start().await, &["gate alone"]);
 }
+
+#[tokio::test]
+async fn a_feed_that_panics_is_tried_again() {
+    let has_panicked = AtomicBool::new(false);
+    let feed = BestEffortFeed::new("panicking", move || {
+        assert!(has_panicked.swap(true, Relaxed), "the first call fails");
+        stream::iter([Ok::<i64, io::Error>(7)])
+    });
+    assert_survives(&started(builder(feed)).await, 7).await;
+    assert!(logs_of("panicking").contains("it panicked"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_tiny_filter_is_not_rebuilt_for_good() {
+    for rows in 0..10 {
+        let feed =
+            BestEffortFeed::new("tiny", move || stream::iter(0..rows).map(Ok::<i64, io::Error>));
+        let gate = started(builder(feed).min_capacity(1)).await;
+        tokio::time::sleep(Duration::from_secs(5)).await;
+        assert_eq!(gate.status().builds(), 1, "{rows} rows");
+    }
+}

@@ -54,6 +54,8 @@ async fn ride_out(fault: RedisFault) {
         eventually("the update is seen", async || name_of(replica, 7).await.unwrap() == "changed")
             .await;
         until_refused(replica.gate(), &-1).await;
+        let can_delete = matches!(fault, RedisFault::Full);
+        eventually("it knows", async || replica.catch_up().await.is_ok() == can_delete).await;
     }
 
     fault.end(&world).await;

@@ -2,8 +2,10 @@
 //!
 //! An accident is one transaction, or happens while the gate is cut off, so no poll sees it half done.
 
+use std::time::Duration;
+
 use bloom_guard::{Gate, GateState, PgTable, Verdict};
-use sqlx::PgPool;
+use sqlx::{PgPool, postgres::PgPoolOptions};
 use test_servers::{Flow, Postgres, Proxy};
 
 use crate::{postgres_writes::PARTITIONED, *};
@@ -305,4 +307,43 @@ async fn an_old_primary_that_keeps_running_is_not_noticed() {
     standby.run("SELECT pg_promote()").await;
     standby.run(INSERT).await;
     assert!(is_refused(&gate, &500).await);
+}
+
+#[tokio::test]
+async fn the_gate_leaves_an_old_primary_when_the_pool_does() {
+    let primary = Postgres::start().await;
+    primary.run(ITEMS).await;
+    let pool = PgPoolOptions::new().max_lifetime(Duration::from_millis(200));
+    let pool = pool.connect_lazy(&primary.url()).unwrap();
+    let table = PgTable::new(pool.clone(), "items", "id");
+    table.install().await.unwrap();
+    let gate = started(builder(table)).await;
+    let mut standby = primary.backup(true);
+    standby.resume().await;
+    standby.run("SELECT pg_promote()").await;
+    standby.run(INSERT).await;
+
+    pool.set_connect_options(standby.url().parse().unwrap());
+    eventually("the gate has moved", async || !is_refused(&gate, &500).await).await;
+    assert_survives(&gate, 500).await;
+}
+
+#[tokio::test]
+async fn a_poll_that_outlasts_the_statement_timeout_gets_through() {
+    let postgres = Postgres::start().await;
+    postgres.run(ITEMS).await;
+    let table = PgTable::new(postgres.pool(), "items", "id");
+    table.install().await.unwrap();
+    // Stands in for a large import: each poll after row 500 takes longer than the timeout.
+    postgres
+        .run(
+            "ALTER FUNCTION bloom_guard.current_epoch RENAME TO quick_epoch;
+             CREATE FUNCTION bloom_guard.current_epoch() RETURNS text LANGUAGE sql STABLE AS
+                 'SELECT pg_sleep(0.7) FROM public.items WHERE id = 500; SELECT bloom_guard.quick_epoch()';
+             ALTER ROLE postgres SET statement_timeout = '500ms'",
+        )
+        .await;
+    let gate = started(builder(table)).await;
+    postgres.run(INSERT).await;
+    assert_survives(&gate, 500).await;
 }

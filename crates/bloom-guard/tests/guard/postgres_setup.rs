@@ -79,6 +79,21 @@ async fn a_standby_is_refused_for_the_gate_and_for_the_loader() {
     let start = builder::<i64>(PgTable::new(standby.pool(), "items", "id")).start().await;
     assert_setup_error(start, &["standby", "primary"]);
     assert_setup_error(cached(&gate, standby.pool()).await, &["loader reads a standby"]);
+
+    // A switchover, after the check at start.
+    let pool = PgPoolOptions::new().max_lifetime(Duration::ZERO).connect_lazy(&primary.url());
+    let pool = pool.unwrap();
+    let replica = cached(&gate, pool.clone()).await.unwrap();
+    standby.run("SELECT pg_wal_replay_pause()").await;
+    primary.run("INSERT INTO items VALUES (500, 'new')").await;
+    pool.set_connect_options(standby.url().parse().unwrap());
+    eventually("the pool leads to the standby", async || {
+        sqlx::query_scalar("SELECT pg_is_in_recovery()").fetch_one(&pool).await.unwrap()
+    })
+    .await;
+    for id in [500, 7] {
+        assert!(replica.get(&id).await.unwrap_err().to_string().contains("standby"));
+    }
 }
 
 #[tokio::test]

@@ -43,7 +43,8 @@ async fn one_node_with_a_password_and_tls() {
         7,
     )
     .await;
-    for login in [":wrong@", ""] {
+    redis.run("ACL SETUSER reader on >open ~items:* +mget +ping +select").await;
+    for login in [":wrong@", "", "reader:open@"] {
         assert_setup_error(replica_on(&world, trusting(login)).await, &["credentials"]);
     }
     assert_setup_error(replica_on(&world, cache(":sesame@")).await, &["certificate"]);

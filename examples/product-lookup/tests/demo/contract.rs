@@ -123,3 +123,29 @@ fn the_migration_is_what_the_library_installs() {
     let installed = bloom_guard::PgSetup::new("products", "id").install_sql().unwrap();
     assert!(include_str!("../../../../migrations/0002_bloom_guard.sql") == installed);
 }
+
+#[tokio::test]
+async fn sigterm_ends_a_replica_whose_migrations_wait_for_a_lock() {
+    let postgres = Postgres::start().await;
+    let environment = [("DATABASE_URL", postgres.url())];
+    seed(&environment, 1);
+    let _lock = postgres.run("BEGIN; LOCK TABLE _sqlx_migrations").await;
+    let replica = Replica::spawn(&environment);
+    eventually("it waits", async || {
+        postgres.number("SELECT count(*) FROM pg_locks WHERE NOT granted").await > 0
+    })
+    .await;
+    assert!(replica.process.stop("TERM"));
+}
+
+#[tokio::test]
+async fn an_empty_postgres_that_comes_up_while_the_guard_starts_is_migrated() {
+    let postgres = Postgres::start().await;
+    let proxy = test_servers::Proxy::to(postgres.port).await;
+    proxy.set(test_servers::Flow::Stalled);
+    let replica = Replica::spawn(&[("DATABASE_URL", Postgres::url_for("postgres", proxy.port))]);
+    eventually("the migrations are put off", async || replica.log().contains("migrations wait"))
+        .await;
+    proxy.set(test_servers::Flow::Open);
+    replica.ready().await;
+}

@@ -13,7 +13,7 @@ use arc_swap::ArcSwapOption;
 use async_trait::async_trait;
 use redis::{Script, ScriptInvocation};
 
-use self::server::{Connection, Server};
+use self::server::{Connection, Server, failure};
 use super::store::{Cache, Generation, Shard, Stamp, Store};
 use crate::{
     Error,
@@ -43,7 +43,9 @@ pub struct RedisCache {
 }
 
 impl RedisCache {
-    /// A single node. This only reads the URL; the read-through connects.
+    /// A single node. The read-through connects to it when it starts.
+    ///
+    /// A `rediss://` URL makes `ring` rustls's default provider, unless the process has one.
     pub fn new(url: &str, prefix: &str) -> Result<Self, Error> {
         Ok(Self::on(Server::single(url)?, prefix, 1))
     }
@@ -107,7 +109,8 @@ impl RedisCache {
             .arg(self.key(shard, ".", "stamp"))
             .arg(key)
             .query_async(&mut self.connection()?)
-            .await?;
+            .await
+            .map_err(failure)?;
         Ok((stamp.and_then(|stamp| parse_stamp(&stamp)), content))
     }
 
@@ -175,7 +178,7 @@ impl Store for RedisCache {
         if let Some((bytes, lifetime)) = new {
             call.arg(bytes).arg((lifetime.as_millis() as u64).max(1));
         }
-        Ok(call.invoke_async(&mut self.connection()?).await?)
+        call.invoke_async(&mut self.connection()?).await.map_err(failure)
     }
 
     async fn head(&self, shard: Shard) -> Result<(Option<Stamp>, Option<Cursor>), Error> {
@@ -195,7 +198,7 @@ impl Store for RedisCache {
         for key in keys {
             call.key(self.key(shard, ":", key));
         }
-        Ok(call.invoke_async(&mut self.connection()?).await?)
+        call.invoke_async(&mut self.connection()?).await.map_err(failure)
     }
 
     async fn reset(
@@ -205,6 +208,6 @@ impl Store for RedisCache {
         to: &Cursor,
     ) -> Result<(), Error> {
         let call = self.prepare_move(shard, seen, Stamp::new_generation(to), to);
-        Ok(call.invoke_async(&mut self.connection()?).await?)
+        call.invoke_async(&mut self.connection()?).await.map_err(failure)
     }
 }

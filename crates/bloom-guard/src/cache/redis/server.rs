@@ -74,7 +74,8 @@ impl Server {
                 if let Some(certificates) = self.certificates() {
                     client = client.certs(certificates);
                 }
-                Ok(Connection::Cluster(client.build()?.get_async_connection().await?))
+                let client = client.build().map_err(failure)?;
+                client.get_async_connection().await.map(Connection::Cluster).map_err(failure)
             }
         }
     }
@@ -95,13 +96,14 @@ impl Server {
             .arg("get-master-addr-by-name")
             .arg(&*host)
             .query_async(&mut self.node(sentinel.clone()).await?)
-            .await?;
+            .await
+            .map_err(failure)?;
         (*host, *port) = found.ok_or_else(|| {
             Error::setup(format!("the sentinels know no service {host:?}. Fix: check its name"))
         })?;
 
         let mut node = self.node(primary.clone().set_addr(address)).await?;
-        let role: Vec<Value> = redis::cmd("ROLE").query_async(&mut node).await?;
+        let role: Vec<Value> = redis::cmd("ROLE").query_async(&mut node).await.map_err(failure)?;
         if role.first() == Some(&Value::BulkString(b"master".into())) {
             Ok(node)
         } else {
@@ -109,15 +111,14 @@ impl Server {
         }
     }
 
-    async fn node(&self, node: ConnectionInfo) -> RedisResult<MultiplexedConnection> {
+    async fn node(&self, node: ConnectionInfo) -> Result<MultiplexedConnection, Error> {
         let config =
             AsyncConnectionConfig::new().set_connection_timeout(None).set_response_timeout(None);
-        let mut connection = self
-            .client(node.set_tcp_settings(tcp_settings()))?
-            .get_multiplexed_async_connection_with_config(&config)
-            .await?;
+        let client = self.client(node.set_tcp_settings(tcp_settings())).map_err(failure)?;
+        let mut connection =
+            client.get_multiplexed_async_connection_with_config(&config).await.map_err(failure)?;
         // A missing password only shows with the first command.
-        redis::cmd("PING").exec_async(&mut connection).await?;
+        redis::cmd("PING").exec_async(&mut connection).await.map_err(failure)?;
         Ok(connection)
     }
 
@@ -170,21 +171,21 @@ fn parse_all(
     Ok(nodes)
 }
 
-impl From<RedisError> for Error {
-    fn from(error: RedisError) -> Self {
-        use redis::ErrorKind::{AuthenticationFailed, InvalidClientConfig};
-        // The handshake's SELECT loses the server's error code.
-        let text = error.to_string();
-        let is_select_refused =
-            text.contains("refused to switch database") && !text.contains("busy");
-        if is_select_refused
-            || matches!(error.kind(), AuthenticationFailed | InvalidClientConfig)
-            || matches!(error.code(), Some("NOAUTH" | "WRONGPASS" | "NOPERM"))
-        {
-            Self::setup(format!("Redis refused: {error}. Fix: check the URL and its credentials"))
-        } else {
-            Self::from_network(format!("Redis failed: {error}"))
-        }
+/// Tells a fault that waiting won't mend from an outage.
+pub(super) fn failure(error: RedisError) -> Error {
+    use redis::ErrorKind::{AuthenticationFailed, InvalidClientConfig};
+    // The handshake's SELECT loses the server's error code.
+    let text = error.to_string();
+    let is_select_refused = text.contains("refused to switch database") && !text.contains("busy");
+    if is_select_refused
+        || matches!(error.kind(), AuthenticationFailed | InvalidClientConfig)
+        || matches!(error.code(), Some("NOAUTH" | "WRONGPASS" | "NOPERM"))
+    {
+        Error::setup(format!(
+            "Redis refused: {error}. Fix: check the URL, its credentials and their rights"
+        ))
+    } else {
+        Error::from_network(format!("Redis failed: {error}"))
     }
 }
 

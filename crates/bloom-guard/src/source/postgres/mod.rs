@@ -4,7 +4,7 @@ mod inspect;
 mod install;
 mod session;
 
-use std::fmt;
+use std::{fmt, time::Duration};
 
 use async_trait::async_trait;
 use sqlx::PgPool;
@@ -93,6 +93,10 @@ impl Backend for PgTable {
         let options = self.pool.connect_options();
         let database = options.get_database().unwrap_or(options.get_username());
         Some(format!("{} in the Postgres database {database:?}", self.setup.guarded))
+    }
+
+    fn session_lifetime(&self) -> Option<Duration> {
+        self.pool.options().get_max_lifetime()
     }
 
     async fn connect(&self, kind: KeyKind, needs: Needs) -> Result<Box<dyn Session>, Error> {

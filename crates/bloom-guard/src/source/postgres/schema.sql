@@ -81,15 +81,14 @@ $$;
 -- The source for a table's column, if it has one, and what its triggers are sure to log:
 -- 'rows' (every change), 'keys' (keys that come and go) or 'nothing'.
 CREATE OR REPLACE FUNCTION bloom_guard.coverage(watched oid, watched_column name)
-RETURNS TABLE (source int, logs text, version int)
+RETURNS TABLE (source int, logs text)
 LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
     SELECT s.id,
            CASE WHEN sha256(textsend(p.prosrc)) IS DISTINCT FROM s.function_hash
                   OR bool_and(has.truncation) FILTER (WHERE member = watched) IS NOT TRUE THEN 'nothing'
                 WHEN bool_and(has.all_changes) THEN 'rows'
                 WHEN bool_and(has.key_changes) THEN 'keys'
-                ELSE 'nothing' END,
-           (SELECT version FROM bloom_guard.state)
+                ELSE 'nothing' END
       FROM pg_class c
       JOIN pg_namespace n ON n.oid = c.relnamespace
       JOIN bloom_guard.sources s
@@ -230,9 +229,9 @@ BEGIN
 END $$;
 
 -- Changes whenever DDL may have let a row in without a log entry. A catalog row's xmin also
--- gives away a change that has since been undone.
-CREATE OR REPLACE FUNCTION bloom_guard.fingerprint(source_ids int[], tables oid[]) RETURNS text
-LANGUAGE plpgsql STABLE AS $$
+-- gives away a change that has since been undone. A follower of updates depends on every column.
+CREATE OR REPLACE FUNCTION bloom_guard.fingerprint(source_ids int[], tables oid[], updates bool)
+RETURNS text LANGUAGE plpgsql STABLE AS $$
 BEGIN
     -- TRUNCATE ignores snapshots, so lock the log first and then ask for its latest file.
     PERFORM FROM bloom_guard.log LIMIT 0;
@@ -245,6 +244,8 @@ BEGIN
                    (SELECT xmin FROM pg_type WHERE oid = c.reltype),
                    (SELECT attnum || ':' || xmin FROM pg_attribute
                      WHERE attrelid = member AND attname = s.key_column),
+                   ARRAY(SELECT xmin FROM pg_attribute
+                          WHERE updates AND attrelid = member AND attnum > 0 ORDER BY attnum),
                    ARRAY(SELECT t.oid || ':' || t.xmin || ':' || p.xmin
                            FROM pg_trigger t JOIN pg_proc p ON p.oid = t.tgfoid
                           WHERE t.tgrelid = member AND p.proname = ('log_' || s.id)::name
@@ -256,20 +257,20 @@ BEGIN
 END $$;
 
 -- A cursor for this moment.
-CREATE OR REPLACE FUNCTION bloom_guard.head(source_ids int[], tables oid[])
+CREATE OR REPLACE FUNCTION bloom_guard.head(source_ids int[], tables oid[], updates bool)
 RETURNS TABLE (snapshot text, epoch text, fingerprint text)
 LANGUAGE sql STABLE SECURITY DEFINER
 SET search_path = pg_catalog, pg_temp SET lock_timeout = '1s' SET jit = off AS $$
     SELECT pg_current_snapshot()::text, bloom_guard.current_epoch(),
-           bloom_guard.fingerprint(source_ids, tables)
+           bloom_guard.fingerprint(source_ids, tables, updates)
 $$;
 
 -- The changes that this statement sees and `since` did not, each exactly once, whatever the order
 -- of commits. The last row is either ('end', the next cursor) or ('lost', why there is none).
 -- The planner settings keep it on the index, however stale the log's statistics are.
 CREATE OR REPLACE FUNCTION bloom_guard.poll(
-    source_ids int[], tables oid[], since pg_snapshot, since_epoch text, since_fingerprint text,
-    updates bool, max_rows bigint
+    source_ids int[], tables oid[], updates bool,
+    since pg_snapshot, since_epoch text, since_fingerprint text, max_rows bigint
 ) RETURNS TABLE (kind text, detail text)
 LANGUAGE plpgsql STABLE SECURITY DEFINER
 SET search_path = pg_catalog, pg_temp SET lock_timeout = '1s' SET jit = off
@@ -283,7 +284,7 @@ BEGIN
         detail := 'epoch';
     ELSIF present::text = since::text THEN
         NULL; -- No transaction has ended, so nothing has changed.
-    ELSIF bloom_guard.fingerprint(source_ids, tables) IS DISTINCT FROM since_fingerprint THEN
+    ELSIF bloom_guard.fingerprint(source_ids, tables, updates) IS DISTINCT FROM since_fingerprint THEN
         detail := 'schema';
     ELSIF EXISTS (SELECT FROM bloom_guard.state
                    WHERE only_row

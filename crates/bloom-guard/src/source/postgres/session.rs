@@ -26,6 +26,7 @@ use crate::{
 const SCAN_SLOTS: i32 = 0x6267_0000;
 const COPY_HEADER: &[u8] = b"PGCOPY\n\xff\r\n\0\0\0\0\0\0\0\0\0";
 const INVALID_TEXT_REPRESENTATION: &str = "22P02";
+const QUERY_CANCELED: &str = "57014";
 
 pub(super) struct PgSession {
     connection: PgConnection,
@@ -33,7 +34,7 @@ pub(super) struct PgSession {
     kind: KeyKind,
     needs: Needs,
     concurrent_scans: u16,
-    /// The first two arguments of `bloom_guard.head` and `bloom_guard.poll`.
+    /// The first three arguments of `bloom_guard.head` and `bloom_guard.poll`.
     sources: String,
 }
 
@@ -55,7 +56,8 @@ impl PgSession {
         let ids =
             inspect::source_ids(&mut self.connection, &self.setup, self.kind, self.needs).await?;
         let tables: Vec<_> = self.setup.watched(self.needs).map(|w| w.oid_sql()).collect();
-        self.sources = format!("ARRAY{ids:?}, ARRAY[{}]", tables.join(", "));
+        let updates = self.needs == Needs::Rows;
+        self.sources = format!("ARRAY{ids:?}, ARRAY[{}], {updates}", tables.join(", "));
         Ok(())
     }
 
@@ -96,6 +98,24 @@ impl PgSession {
         Ok(false)
     }
 
+    /// Passes on a poll's changes, and returns the row that ends it.
+    async fn read_changes(
+        &mut self,
+        sql: &str,
+        on_change: OnChange<'_>,
+    ) -> sqlx::Result<Option<PgRow>> {
+        let mut rows = sqlx::raw_sql(AssertSqlSafe(sql)).fetch(&mut self.connection);
+        let mut last_row = None;
+        while let Some(row) = rows.try_next().await? {
+            match (row.try_get_unchecked(0)?, row.try_get_unchecked::<Option<&str>, _>(1)?) {
+                ("end" | "lost", _) => last_row = Some(row),
+                (op, key) => on_change(Change::from_log(op, key.unwrap_or_default())),
+            }
+            consume_budget().await;
+        }
+        Ok(last_row)
+    }
+
     fn all_keys(&self) -> String {
         let (table, key) = (self.setup.guarded.qualified(), identifier(&self.setup.guarded.column));
         // These types' binary forms are the canonical bytes.
@@ -124,40 +144,29 @@ impl Session for PgSession {
         on_change: OnChange<'_>,
     ) -> Result<Polled, Error> {
         let sql = format!(
-            "SELECT kind, detail FROM bloom_guard.poll({}, {}, {}, {}, {}, {limit})",
+            "SELECT kind, detail FROM bloom_guard.poll({}, {}, {}, {}, {limit})",
             self.sources,
             literal(&since.bookmark),
             literal(&since.epoch),
             literal(&since.fingerprint),
-            self.needs == Needs::Rows,
         );
-        let mut rows = sqlx::raw_sql(AssertSqlSafe(sql)).fetch(&mut self.connection);
-        let mut verdict = None;
-        loop {
-            let row = match rows.try_next().await {
-                Ok(Some(row)) => row,
-                Ok(None) => return verdict.ok_or_else(|| cut_short("poll")),
-                Err(sqlx::Error::Database(error))
-                    if error.code().as_deref() == Some(INVALID_TEXT_REPRESENTATION) =>
-                {
-                    return Ok(Polled::Lost(Lost::Epoch));
-                }
-                Err(error) => return Err(error.into()),
-            };
-            let detail: Option<&str> = row.try_get_unchecked(1)?;
-            match (row.try_get_unchecked(0)?, detail.unwrap_or_default()) {
-                ("end", snapshot) => {
-                    let next = cursor(snapshot, &since.epoch, &since.fingerprint)?;
-                    verdict = Some(Polled::UpTo(next));
-                }
-                ("lost", "schema") => verdict = Some(Polled::Lost(Lost::Schema)),
-                ("lost", "pruned") => verdict = Some(Polled::Lost(Lost::Pruned)),
-                ("lost", "backlog") => verdict = Some(Polled::Lost(Lost::Backlog)),
-                ("lost", _) => verdict = Some(Polled::Lost(Lost::Epoch)),
-                (op, key) => on_change(Change::from_log(op, key)),
-            }
-            consume_budget().await;
+        let mut last_row = self.read_changes(&sql, on_change).await;
+        if has_failed_with(&last_row, QUERY_CANCELED) {
+            // The role's `statement_timeout` would cut off a large import at every try.
+            let patient = format!("SET LOCAL statement_timeout = 0; {sql}");
+            last_row = self.read_changes(&patient, on_change).await;
         }
+        if has_failed_with(&last_row, INVALID_TEXT_REPRESENTATION) {
+            return Ok(Polled::Lost(Lost::Epoch));
+        }
+        let last_row = last_row?.ok_or_else(|| cut_short("poll"))?;
+        Ok(match (last_row.try_get(0)?, last_row.try_get(1)?) {
+            ("end", snapshot) => Polled::UpTo(cursor(snapshot, &since.epoch, &since.fingerprint)?),
+            (_, "schema") => Polled::Lost(Lost::Schema),
+            (_, "pruned") => Polled::Lost(Lost::Pruned),
+            (_, "backlog") => Polled::Lost(Lost::Backlog),
+            _ => Polled::Lost(Lost::Epoch),
+        })
     }
 
     async fn begin_scan(&mut self) -> Result<Option<ScanStart>, Error> {
@@ -237,6 +246,10 @@ fn cursor(snapshot: &str, epoch: &str, fingerprint: &str) -> Result<Cursor, Erro
         sequence: ended().ok_or_else(|| Error::unavailable("the snapshot is malformed"))?,
         bookmark: snapshot.into(),
     })
+}
+
+fn has_failed_with<T>(result: &sqlx::Result<T>, code: &str) -> bool {
+    matches!(result, Err(sqlx::Error::Database(error)) if error.code().as_deref() == Some(code))
 }
 
 fn cut_short(what: &str) -> Error {
