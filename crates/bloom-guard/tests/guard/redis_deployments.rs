@@ -162,12 +162,15 @@ async fn a_cluster_spreads_entries_and_survives_the_loss_of_a_node() {
     nodes[2].kill();
     until_cache(&a, CacheState::Down).await;
     world.run("UPDATE items SET name = 'changed'").await;
-    eventually("it has caught up", async || a.catch_up().await.is_ok()).await;
+    assert!(a.catch_up().await.is_err(), "the lost node still holds old values");
+    for id in 1..=100 {
+        eventually("it is changed", async || name_of(&a, id).await.unwrap() == "changed").await;
+    }
     let lookups = a.status().lookups();
     for id in (1..=100).chain(1..=100) {
         assert_name(&a, id, "changed").await;
     }
-    assert!(a.status().lookups() - lookups < 170, "the other nodes still cache");
+    assert!(a.status().lookups() - lookups < 130, "the other nodes still cache");
 
     nodes[2].resume().await;
     for replica in [&a, &b] {
