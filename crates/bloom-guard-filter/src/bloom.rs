@@ -4,7 +4,7 @@ use crate::{
     SizeError, Sizing,
     block::{self, Block},
     hash::{KeyHash, random_seed},
-    sizing::reserve,
+    memory::reserve,
 };
 
 /// Bulk inserts fetch this many blocks at once, so that their cache misses overlap.
@@ -16,7 +16,7 @@ const BATCH: usize = 32;
 /// Any number of threads may insert and look up at once. A lookup finds every key whose insert
 /// *happened before* it, such as on the same thread or before a message on a channel.
 pub struct BloomFilter {
-    pub(crate) blocks: Box<[Block]>,
+    pub(crate) blocks: Vec<Block>,
     pub(crate) sizing: Sizing,
     pub(crate) seed: u64,
 }
@@ -31,7 +31,7 @@ impl BloomFilter {
     pub fn with_seed(sizing: Sizing, seed: u64) -> Result<Self, SizeError> {
         let mut blocks = reserve(sizing.blocks)?;
         blocks.resize_with(sizing.blocks as usize, Block::default);
-        Ok(Self { blocks: blocks.into(), sizing, seed })
+        Ok(Self { blocks, sizing, seed })
     }
 
     /// Adds a key.
@@ -83,7 +83,8 @@ impl BloomFilter {
     fn insert_batch(&mut self, hashes: &[KeyHash]) {
         black_box(hashes.iter().fold(0, |sum, &hash| sum ^ self.block(hash).touch()));
         for &hash in hashes {
-            self.blocks[hash.index(self.blocks.len())].insert_unshared(hash);
+            let index = hash.index(self.blocks.len());
+            self.blocks[index].insert_unshared(hash);
         }
     }
 }

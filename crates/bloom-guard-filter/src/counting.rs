@@ -3,7 +3,7 @@ use std::{fmt, iter};
 use crate::{
     ClassicSizing, SizeError,
     hash::{KeyHash, random_seed},
-    sizing::reserve,
+    memory::reserve,
 };
 
 /// A counter that reaches this has lost count, and stays here.
@@ -24,7 +24,7 @@ const SATURATED: u8 = 0xf;
 /// ```
 #[derive(Clone)]
 pub struct CountingFilter {
-    counter_pairs: Box<[u8]>,
+    counter_pairs: Vec<u8>,
     hashes: u32,
     seed: u64,
 }
@@ -41,7 +41,7 @@ impl CountingFilter {
         let pairs = sizing.bits().div_ceil(2);
         let mut counter_pairs = reserve(pairs)?;
         counter_pairs.resize(pairs as usize, 0);
-        Ok(Self { counter_pairs: counter_pairs.into(), hashes: sizing.hashes(), seed })
+        Ok(Self { counter_pairs, hashes: sizing.hashes(), seed })
     }
 
     /// Adds a key. A key that was added twice must be removed twice.

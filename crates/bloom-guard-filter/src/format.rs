@@ -13,7 +13,7 @@ use xxhash_rust::xxh3::Xxh3Default;
 use crate::{
     BloomFilter, SizeError, Sizing,
     block::{self, Block},
-    sizing::reserve,
+    memory::reserve,
 };
 
 const MAGIC: u64 = u64::from_le_bytes(*b"BGFILTER");
@@ -125,6 +125,6 @@ impl BloomFilter {
         if u64::from_le_bytes(stored) != checksum.digest() {
             return Err(ReadError::Damaged);
         }
-        Ok(Self { blocks: blocks.into(), sizing, seed })
+        Ok(Self { blocks, sizing, seed })
     }
 }

@@ -20,6 +20,7 @@ mod bloom;
 mod counting;
 mod format;
 mod hash;
+mod memory;
 mod sizing;
 
 pub use bloom::BloomFilter;

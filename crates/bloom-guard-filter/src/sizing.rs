@@ -8,8 +8,6 @@ use crate::block;
 const MIN_RATE: f64 = 1e-9;
 /// Below this, two blocks a key take less memory than one.
 const MIN_ONE_BLOCK_RATE: f64 = 1e-4;
-/// An allocator that overcommits says yes to any size, so absurd ones are refused here.
-const MAX_BYTES: u64 = 64 << 30;
 
 /// Why a filter of the requested size can't be made.
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]
@@ -159,14 +157,4 @@ fn load_for(rate: f64) -> f64 {
         }
     }
     low
-}
-
-/// An empty vector with room for `len` items, or an error where `vec!` would abort.
-pub(crate) fn reserve<T>(len: u64) -> Result<Vec<T>, SizeError> {
-    let bytes = len.saturating_mul(size_of::<T>() as u64);
-    let mut items = Vec::new();
-    match usize::try_from(len) {
-        Ok(len) if bytes <= MAX_BYTES && items.try_reserve_exact(len).is_ok() => Ok(items),
-        _ => Err(SizeError::Memory(bytes)),
-    }
 }
