@@ -1,4 +1,4 @@
-# docker compose up --build --wait     two guarded replicas and an unprotected one
+# docker compose up --build --detach   two guarded replicas and an unprotected one
 # docker compose run --rm replay       the same attacks against both kinds
 # docker compose down --volumes
 

@@ -60,6 +60,7 @@ fn pgbench(postgres: &Postgres, script: &str, synchronous_commit: &str) -> anyho
         .tool("pgbench", "/".as_ref())
         .env("PGOPTIONS", format!("-c synchronous_commit={synchronous_commit}"))
         .args(["--no-vacuum", "--protocol=prepared", "--client=4", "--time=2", "--file=-"])
+        .arg("postgres")
         .stdin(file.reopen()?)
         .output()?;
     let report = String::from_utf8(output.stdout)?;

@@ -210,8 +210,8 @@ impl<K: Key> GateBuilder<K> {
 
         let (to_follower, from_rebuilder) = mpsc::channel(1);
         let tasks = Tasks::default();
-        tasks.spawn(GateFollower::new(core.clone(), link, from_rebuilder).run());
-        tasks.spawn(Rebuilder::new(core.clone(), to_follower).run());
+        tasks.spawn(GateFollower::new(core.clone(), from_rebuilder).run());
+        tasks.spawn(Rebuilder::new(core.clone(), link, to_follower).run());
         tasks.spawn(upkeep::prune_log(core.clone()));
         tasks.spawn(upkeep::save_snapshots(core.clone()));
         tasks.spawn(upkeep::report_metrics(core.clone()));

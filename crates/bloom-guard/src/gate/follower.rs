@@ -9,7 +9,7 @@ use super::{Core, tracked::Tracked};
 use crate::{
     Error, GateState,
     freshness::{Follower, View},
-    source::{Link, Lost},
+    source::{Link, Lost, Needs},
 };
 
 #[derive(Clone, Default)]
@@ -80,7 +80,8 @@ impl View for GateView {
     }
 }
 
-pub(super) type Built = Result<Tracked, Error>;
+/// A new filter comes with the link that built it, so that a start needs only one connection.
+pub(super) type Built = Result<(Tracked, Link), Error>;
 
 pub(super) struct GateFollower {
     core: Arc<Core>,
@@ -90,8 +91,8 @@ pub(super) struct GateFollower {
 }
 
 impl GateFollower {
-    pub fn new(core: Arc<Core>, link: Link, from_rebuilder: mpsc::Receiver<Built>) -> Self {
-        Self { core, link, from_rebuilder, view: GateView::default() }
+    pub fn new(core: Arc<Core>, from_rebuilder: mpsc::Receiver<Built>) -> Self {
+        Self { link: core.link(Needs::Keys), core, from_rebuilder, view: GateView::default() }
     }
 
     pub async fn run(self) {
@@ -102,7 +103,8 @@ impl GateFollower {
     /// Nobody sees a new filter before the poll that follows, in the same step.
     fn take_over(&mut self, built: Built) {
         match built {
-            Ok(filter) => {
+            Ok((filter, link)) => {
+                self.link = link;
                 if let Some(old) = self.view.filter.replace(filter) {
                     tokio::spawn(free_off_the_request_path(old.bits));
                 }

@@ -1,7 +1,7 @@
 //! The task that makes filters, from a snapshot or a scan, while the old one serves.
 
 use std::{
-    iter,
+    iter, mem,
     sync::Arc,
     time::{Duration, SystemTime},
 };
@@ -39,8 +39,8 @@ pub(super) struct Rebuilder {
 }
 
 impl Rebuilder {
-    pub fn new(core: Arc<Core>, to_follower: mpsc::Sender<Built>) -> Self {
-        let (link, may_resume) = (core.link(Needs::Keys), core.settings.snapshot_path.is_some());
+    pub fn new(core: Arc<Core>, link: Link, to_follower: mpsc::Sender<Built>) -> Self {
+        let may_resume = core.settings.snapshot_path.is_some();
         Self { core, link, to_follower, may_resume, failure_log: Throttle::default() }
     }
 
@@ -48,11 +48,11 @@ impl Rebuilder {
         loop {
             let reason = self.next_reason().await;
             let filter = self.build_until_it_works(reason).await;
-            self.link.disconnect();
+            let link = mem::replace(&mut self.link, self.core.link(Needs::Keys));
 
             let was_scanned = !filter.from_snapshot;
             let builds = self.core.freshness.latest().view.builds;
-            self.hand_over(Ok(filter)).await;
+            self.hand_over(Ok((filter, link))).await;
             self.core.freshness.until(|view| view.builds > builds).await;
             if was_scanned {
                 snapshot::save(&self.core).await;
@@ -119,7 +119,7 @@ impl Rebuilder {
         }
     }
 
-    async fn build(&mut self) -> Built {
+    async fn build(&mut self) -> Result<Tracked, Error> {
         if self.may_resume {
             let resumed = snapshot::resume(&self.core, &mut self.link).await?;
             self.may_resume = false;
@@ -143,7 +143,7 @@ impl Rebuilder {
         }
     }
 
-    async fn scan(&mut self) -> Built {
+    async fn scan(&mut self) -> Result<Tracked, Error> {
         let wait_log = Throttle::default();
         let start = loop {
             // Whoever has asked so far is served by this scan.

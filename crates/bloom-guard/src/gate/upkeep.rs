@@ -8,9 +8,12 @@ use super::{Core, snapshot};
 use crate::{source::Needs, timing::jitter};
 
 pub(super) async fn prune_log(core: Arc<Core>) {
+    /// Keeps pruning out of the way of a start from a snapshot.
+    const FIRST_PAUSE: Duration = Duration::from_millis(500);
     const SHORTEST_PAUSE: Duration = Duration::from_millis(50);
     const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(60);
 
+    sleep(FIRST_PAUSE).await;
     let mut link = core.link(Needs::Keys);
     loop {
         let pause = link.prune().await.unwrap_or_else(|cause| {

@@ -66,14 +66,15 @@ impl Server {
             }
             #[cfg(feature = "redis-cluster")]
             Topology::Cluster(nodes) => {
-                let mut client = redis::cluster::ClusterClient::builder(nodes.clone())
+                let client = redis::cluster::ClusterClient::builder(nodes.clone())
                     .tcp_settings(tcp_settings())
                     .connection_timeout(std::time::Duration::from_millis(300))
                     .retries(2);
                 #[cfg(feature = "redis-tls")]
-                if let Some(certificates) = self.certificates() {
-                    client = client.certs(certificates);
-                }
+                let client = match self.certificates() {
+                    Some(certificates) => client.certs(certificates),
+                    None => client,
+                };
                 let client = client.build().map_err(failure)?;
                 client.get_async_connection().await.map(Connection::Cluster).map_err(failure)
             }
