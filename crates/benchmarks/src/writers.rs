@@ -2,7 +2,7 @@
 
 use std::{fs, time::Instant};
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use bloom_guard::{PgSetup, PgTable};
 use test_servers::Postgres;
 
@@ -55,7 +55,7 @@ pub async fn run(rounds: u8) -> anyhow::Result<()> {
 
 fn pgbench(postgres: &Postgres, script: &str, synchronous_commit: &str) -> anyhow::Result<f64> {
     let file = tempfile::NamedTempFile::new()?;
-    fs::write(&file, script)?;
+    fs::write(&file, format!("{script};\n"))?;
     let output = postgres
         .tool("pgbench", "/".as_ref())
         .env("PGOPTIONS", format!("-c synchronous_commit={synchronous_commit}"))
@@ -63,8 +63,8 @@ fn pgbench(postgres: &Postgres, script: &str, synchronous_commit: &str) -> anyho
         .arg("postgres")
         .stdin(file.reopen()?)
         .output()?;
+    ensure!(output.status.success(), "pgbench failed: {}", String::from_utf8_lossy(&output.stderr));
     let report = String::from_utf8(output.stdout)?;
     let rate = report.split_once("tps = ").and_then(|(_, rest)| rest.split(' ').next());
-    let failure = || format!("pgbench failed: {}", String::from_utf8_lossy(&output.stderr));
-    Ok(rate.with_context(failure)?.parse()?)
+    Ok(rate.context("pgbench gave no rate")?.parse()?)
 }

@@ -43,6 +43,7 @@ enum Command {
     Serve,
     /// Add products.
     Seed {
+        /// How many.
         #[arg(long)]
         products: u32,
     },

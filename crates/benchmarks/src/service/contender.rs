@@ -11,7 +11,7 @@ use product_lookup::{
 use test_servers::{Process, eventually, free_port};
 use tokio::net::TcpListener;
 
-use super::bitmap;
+use super::{bitmap, pause};
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Contender {
@@ -80,6 +80,7 @@ impl Serve {
         }
         let router = match contender {
             Contender::Bitmap => bitmap::in_front_of(service.public, &redis_url).await?,
+            Contender::Guard => service.public.merge(pause::route()),
             _ => service.public,
         };
         let listener = TcpListener::bind(("127.0.0.1", port)).await?;

@@ -2,6 +2,7 @@
 //! less than `bloom-guard replay` does.
 
 use std::{
+    fmt,
     io::Write,
     sync::{
         Arc,
@@ -25,10 +26,43 @@ const POPULAR: u32 = 1_000;
 #[derive(Clone, Copy, PartialEq)]
 pub enum Traffic {
     Health,
+    Pause,
     Absent,
     Real,
     /// Every tenth request is real.
     Mixed,
+}
+
+impl Traffic {
+    fn target(self, number: u32) -> Target {
+        let absent_id = || rand::random_range(1 << 30..1 << 40);
+        match self {
+            Self::Health => Target::Health,
+            Self::Pause => Target::Pause(absent_id()),
+            Self::Real => Target::Real(1 + number % POPULAR),
+            Self::Mixed if number.is_multiple_of(10) => Target::Real(1 + number / 10 % POPULAR),
+            Self::Mixed | Self::Absent => Target::Absent(absent_id()),
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Target {
+    Health,
+    Pause(u64),
+    Real(u32),
+    Absent(u64),
+}
+
+impl fmt::Display for Target {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Health => write!(f, "/health"),
+            Self::Pause(id) => write!(f, "/pause/{id}"),
+            Self::Real(id) => write!(f, "/products/{id}"),
+            Self::Absent(id) => write!(f, "/products/{id}"),
+        }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -80,7 +114,7 @@ impl Load {
             let mut stream = TcpStream::connect(("127.0.0.1", port)).await?;
             stream.set_nodelay(true)?;
             // Its answer shows that the service has accepted the connection.
-            get(&mut stream, &mut Vec::new(), None).await?;
+            get(&mut stream, &mut Vec::new(), Target::Health).await?;
             streams.push(stream);
         }
         let (start, sent) = (Instant::now(), Arc::new(AtomicU32::new(0)));
@@ -117,33 +151,27 @@ impl Load {
                 }
                 None => Instant::now(),
             };
-            let (id, wanted, latencies) = match self.traffic {
-                Traffic::Health => (None, b"200", &mut tally.real),
-                Traffic::Real => (Some(1 + u64::from(number % POPULAR)), b"200", &mut tally.real),
-                Traffic::Mixed if number.is_multiple_of(10) => {
-                    (Some(1 + u64::from(number / 10 % POPULAR)), b"200", &mut tally.real)
-                }
-                _ => (Some(rand::random_range(1 << 30..1 << 40)), b"404", &mut tally.absent),
+            let target = self.traffic.target(number);
+            let (wanted, latencies) = match target {
+                Target::Health | Target::Real(_) => (b"200", &mut tally.real),
+                Target::Pause(_) | Target::Absent(_) => (b"404", &mut tally.absent),
             };
-            let status = get(&mut stream, &mut buffer, id).await?;
-            ensure!(status == wanted, "{id:?} got {}", status.escape_ascii());
+            let status = get(&mut stream, &mut buffer, target).await?;
+            ensure!(status == wanted, "{target} got {}", status.escape_ascii());
             latencies.0.push(began.elapsed());
         }
         Ok(tally)
     }
 }
 
-/// The status of a product, or of `/health`. Over loopback, so small an answer comes in one piece.
+/// The status of the answer. Over loopback, so small a one comes in one piece.
 async fn get<'a>(
     stream: &mut TcpStream,
     buffer: &'a mut Vec<u8>,
-    id: Option<u64>,
+    target: Target,
 ) -> anyhow::Result<&'a [u8]> {
     buffer.clear();
-    match id {
-        Some(id) => write!(buffer, "GET /products/{id} HTTP/1.1\r\nHost: localhost\r\n\r\n")?,
-        None => write!(buffer, "GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n")?,
-    }
+    write!(buffer, "GET {target} HTTP/1.1\r\nHost: localhost\r\n\r\n")?;
     stream.write_all(buffer).await?;
     buffer.clear();
     buffer.reserve(1024);

@@ -4,6 +4,7 @@ mod bitmap;
 mod chart;
 mod contender;
 mod load;
+mod pause;
 
 use std::{fs, path::Path, time::Duration};
 
@@ -97,6 +98,14 @@ async fn flat_out(
     absent.add("Postgres statements a second", name, flood.statements / flood.tally.seconds);
     absent.add("service CPU a request, µs", name, cpu(&flood));
     absent.add("times that of `/health`", name, cpu(&flood) / cpu(&health));
+    if contender == Contender::Guard {
+        let pause = servers.measure(&service, flat_out(Traffic::Pause)).await?;
+        absent.add(
+            "times that of a route that only waits as long",
+            name,
+            cpu(&flood) / cpu(&pause),
+        );
+    }
     hits.add("requests a second", name, real.tally.rate());
     hits.add("service CPU a request, µs", name, cpu(&real));
     hits.add("Redis commands a request", name, real.redis_commands / real.tally.requests);

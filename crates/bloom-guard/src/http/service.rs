@@ -116,7 +116,8 @@ where
     if config.attach.is_some() {
         handler().await
     } else {
-        call_own_handler(config.gate.core(), decision, handler).await
+        // Boxed, so that a request that only waits for a poll holds little memory.
+        Box::pin(call_own_handler(config.gate.core(), decision, handler)).await
     }
 }
 

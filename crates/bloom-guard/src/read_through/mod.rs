@@ -117,7 +117,8 @@ where
                 seen => seen,
             };
             let flight = || Flight::new(self.0.clone(), key.clone(), decision.share()).run(seen);
-            let landing = self.0.flights.join(&text, flight).await?;
+            // Boxed, so that a hit's future stays small enough for the allocator's fast path.
+            let landing = Box::pin(self.0.flights.join(&text, flight)).await?;
             if landing.as_of >= arrival {
                 return Ok(landing.answer);
             }

@@ -11,7 +11,7 @@ use std::{
 
 use arc_swap::ArcSwapOption;
 use async_trait::async_trait;
-use redis::{Script, ScriptInvocation};
+use redis::{Cmd, Script, ScriptInvocation};
 
 use self::server::{Connection, Server, failure};
 use super::store::{Cache, Generation, Shard, Stamp, Store};
@@ -105,7 +105,8 @@ impl RedisCache {
         shard: Shard,
         key: String,
     ) -> Result<(Option<Stamp>, Option<Vec<u8>>), Error> {
-        let (stamp, content): (Option<Vec<u8>>, _) = redis::cmd("MGET")
+        let (stamp, content): (Option<Vec<u8>>, _) = Cmd::with_capacity(3, 2 * key.len() + 16)
+            .arg("MGET")
             .arg(self.key(shard, ".", "stamp"))
             .arg(key)
             .query_async(&mut self.connection()?)
