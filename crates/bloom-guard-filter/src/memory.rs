@@ -21,7 +21,8 @@ pub(crate) fn reserve<T>(len: u64) -> Result<Vec<T>, SizeError> {
 }
 
 /// Alone in its test binary, since other tests' memory would count too.
-#[cfg(all(test, target_os = "linux"))]
+#[cfg(test)]
+#[cfg(target_os = "linux")]
 mod tests {
     use std::{fs, hint::black_box};
 
