@@ -11,8 +11,8 @@ RUN cargo build --release --locked -p product-lookup -p bloom-guard-cli \
 
 FROM ${RUNTIME_IMAGE}
 COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/
-COPY --from=build /out/ /usr/local/bin/
 RUN useradd --uid 10001 --create-home app
+COPY --from=build /out/ /usr/local/bin/
 USER 10001
 WORKDIR /home/app
 ENV LISTEN=0.0.0.0:3000
