@@ -82,7 +82,8 @@ services:
       - guarded=http://guarded-1:3000/products/{id}
       - --metrics=http://unprotected:3001/metrics
       - --metrics=http://guarded-1:3001/metrics
-      - --real=1..100
+      # The last rows seeded, so that `enumeration` begins where the table ends.
+      - --real=99901..100000
       - '--create={"name": "Made in the flood", "price_cents": 100}'
     # Arguments after `run --rm replay` replace these.
     command: ["--scenario=random,premature", --rate=2000, --duration=5s]
