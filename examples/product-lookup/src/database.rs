@@ -15,7 +15,7 @@ use sqlx::{
 use tokio::task::JoinHandle;
 
 pub const BY_ID: &str = "SELECT id, name, price_cents FROM products WHERE id = $1";
-const SEED_BATCH: u32 = 100_000;
+const SEED_BATCH: u32 = 20_000;
 
 #[derive(Clone, Serialize, Deserialize, sqlx::FromRow)]
 pub struct Product {
