@@ -1,6 +1,6 @@
 //! Ids that exist, and the making of ones that don't.
 
-use std::{ops::RangeInclusive, path::Path, sync::Arc};
+use std::{ops::RangeInclusive, path::Path, slice, sync::Arc};
 
 use anyhow::{Context, ensure};
 use rand::{Rng, RngExt};
@@ -48,13 +48,11 @@ impl Ids {
             );
         }
         // A column's name above its numbers would pass for an id, and then for a false 404.
-        if let [first, rest @ ..] = &ids[..]
-            && matches!(Shape::of(std::slice::from_ref(first)), Shape::Text)
-            && !rest.is_empty()
-        {
+        let is_text = |id: &&String| matches!(Shape::of(slice::from_ref(id)), Shape::Text);
+        if let Some(odd) = ids.iter().find(is_text) {
             ensure!(
-                matches!(Shape::of(rest), Shape::Text),
-                "{text} begins with {first:?}, which is not like its ids. Fix: remove that line"
+                ids.iter().filter(is_text).count() * 2 > ids.len(),
+                "{text} has {odd:?}, which is not like most of its ids. Fix: remove that line"
             );
         }
         ensure!(!ids.is_empty(), "{text} has no ids");

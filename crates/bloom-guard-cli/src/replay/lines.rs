@@ -6,7 +6,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use encoding_rs_io::{DecodeReaderBytes, DecodeReaderBytesBuilder};
 
 const MAX_LINE_BYTES: u64 = 64 << 10;
@@ -58,7 +58,7 @@ impl Lines {
         self.read().with_context(|| format!("{} can't be read", self.path.display()))
     }
 
-    fn read(&mut self) -> std::io::Result<Option<Line>> {
+    fn read(&mut self) -> anyhow::Result<Option<Line>> {
         loop {
             let mut bytes = Vec::new();
             let len = (&mut self.reader).take(MAX_LINE_BYTES).read_until(b'\n', &mut bytes)?;
@@ -66,6 +66,10 @@ impl Lines {
                 return Ok(None);
             }
             self.number += 1;
+            ensure!(
+                self.number > 1 || bytes.ends_with(b"\n") || !bytes.trim_ascii().contains(&b'\r'),
+                "its lines end with CR alone. Fix: save it with LF or CRLF"
+            );
             let is_cut = len as u64 == MAX_LINE_BYTES && !bytes.ends_with(b"\n");
             if is_cut {
                 self.reader.skip_until(b'\n')?;

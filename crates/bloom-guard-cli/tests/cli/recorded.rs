@@ -69,6 +69,7 @@ fn unreadable_lines_are_counted_and_the_first_is_shown() {
     assert_eq!(shop.received(), ["GET /items/1", "GET /items/2"]);
 
     replay(&shop, "--recorded", "{\"path\": \"/items/1\"}\n").assert(2, &["line 1 is"]);
+    replay(&shop, "--recorded", LOG.replace('\n', "\r")).assert(2, &["end with CR alone"]);
     replay(&shop, "--recorded", "").assert(2, &["has no GET or HEAD request"]);
 }
 
@@ -96,7 +97,9 @@ fn real_ids_come_from_a_file() {
     received.dedup();
     assert_eq!(received, ["GET /items/7"]);
 
-    replay(&shop, arguments, "id\n7\n8\n").assert(2, &["begins with \"id\"", "remove that line"]);
+    replay(&shop, arguments, "id\n7\n8\n").assert(2, &["has \"id\"", "remove that line"]);
+    replay(&shop, arguments, "7\n8\n1.5E+12\n").assert(2, &["has \"1.5E+12\""]);
+    replay(&shop, arguments, "lamp\n7\ndesk\n").assert(0, &[]);
     replay(&shop, arguments, "7\n8 9\n").assert(2, &["line 2", "is not one id"]);
     replay(&shop, arguments, "7,lamp\n8,desk\n").assert(2, &["line 1", "is not one id"]);
     replay(&shop, arguments, "\n").assert(2, &["has no ids"]);
