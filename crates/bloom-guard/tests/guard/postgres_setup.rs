@@ -39,8 +39,7 @@ async fn tables_and_keys_that_cannot_work_are_refused_with_cause_and_fix() {
     postgres
         .run(
             "CREATE EXTENSION citext; CREATE TYPE mood AS ENUM ('ok');
-             CREATE COLLATION loose (provider = icu, locale = 'und-u-ks-level2', deterministic = false);
-             CREATE TABLE odd (a citext, b char(5), c numeric, d mood, e date, f text COLLATE loose, g text);
+             CREATE TABLE odd (a citext, b char(5), c numeric, d mood, e date, g text);
              CREATE VIEW seen AS SELECT * FROM odd; CREATE MATERIALIZED VIEW kept AS SELECT * FROM odd;
              CREATE TABLE parent (g text); CREATE TABLE heir () INHERITS (parent);
              CREATE FOREIGN DATA WRAPPER nothing; CREATE SERVER far FOREIGN DATA WRAPPER nothing;
@@ -54,7 +53,6 @@ async fn tables_and_keys_that_cannot_work_are_refused_with_cause_and_fix() {
         ("odd", "c", "type numeric"),
         ("odd", "d", "type mood"),
         ("odd", "e", "type date"),
-        ("odd", "f", "nondeterministic collation"),
         ("odd", "g", "triggers for \"odd\".\"g\" are not installed"),
         ("odd", "z", "no column"),
         ("public.odd", "g", "give its schema apart"),
@@ -68,6 +66,19 @@ async fn tables_and_keys_that_cannot_work_are_refused_with_cause_and_fix() {
         assert_setup_error(builder::<String>(table(name, column)).start().await, &[cause, "Fix: "]);
     }
     assert_setup_error(table("odd", "z").install().await, &["no column z"]);
+}
+
+/// This needs a Postgres that was built with ICU.
+#[tokio::test]
+async fn a_key_with_a_nondeterministic_collation_is_refused() {
+    let postgres = Postgres::start().await;
+    let schema = "CREATE COLLATION loose (provider = icu, locale = 'und-u-ks-level2', deterministic = false);
+                  CREATE TABLE links (slug text COLLATE loose)";
+    postgres.run(schema).await;
+    postgres.run(ITEMS).await;
+    PgTable::new(postgres.pool(), "items", "id").install().await.unwrap();
+    let start = builder::<String>(PgTable::new(postgres.pool(), "links", "slug")).start().await;
+    assert_setup_error(start, &["nondeterministic collation", "Fix: "]);
 }
 
 #[tokio::test]
