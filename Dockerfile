@@ -12,6 +12,7 @@ RUN cargo build --release --locked -p product-lookup -p bloom-guard-cli \
 FROM ${RUNTIME_IMAGE}
 COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/
 RUN useradd --uid 10001 --create-home app
+# Apart from the COPY above: when that one changes nothing, the legacy builder fails on the next.
 COPY --from=build /out/ /usr/local/bin/
 USER 10001
 WORKDIR /home/app

@@ -47,7 +47,7 @@ impl Ids {
                 "{text} has more than {MAX_LISTED} ids; a sample will do"
             );
         }
-        // A column's name above its numbers would pass for an id, and then for a false 404.
+        // A column's name or a mangled number would pass for an id, and then for a false 404.
         let is_text = |id: &&String| matches!(Shape::of(slice::from_ref(id)), Shape::Text);
         if let Some(odd) = ids.iter().find(is_text) {
             ensure!(
