@@ -109,6 +109,16 @@ impl Error {
         }
     }
 
+    /// Adds a fix to a set-up error. An outage needs none.
+    #[cfg(feature = "postgres")]
+    pub(crate) fn with_fix(self, fix: &str) -> Self {
+        if self.is_setup() {
+            Self { message: format!("{self}. Fix: {fix}").into(), ..self }
+        } else {
+            self
+        }
+    }
+
     pub(crate) fn is_setup(&self) -> bool {
         self.kind == ErrorKind::Setup
     }

@@ -13,10 +13,13 @@ use tokio::{
 };
 
 use crate::{
+    Error,
+    restarts::Restarts,
     source::{Demand, LINGER, PollTime, Schedule},
     sync::WaitLimit,
 };
 
+const RESTART_PAUSE: Duration = Duration::from_secs(1);
 const MAX_WAITING: usize = 65_536;
 /// With no request to ask for it, a follower still notices DDL and outages this soon.
 const QUIET_CHECK: Duration = Duration::from_secs(1);
@@ -55,6 +58,9 @@ pub(crate) trait Follower: Send {
     /// Waits for the next poll, applies its changes, and says what is known now. The time is
     /// `None` unless the view holds every change that was logged by then.
     fn step(&mut self) -> impl Future<Output = (Self::View, Option<PollTime>)> + Send;
+
+    /// Forgets all that a step which panicked may have left half done.
+    fn start_over(&mut self, cause: Error) -> Self::View;
 }
 
 /// What a follower knows.
@@ -192,11 +198,23 @@ impl<V: View> Freshness<V> {
     }
 
     /// Runs the follower, until this future is dropped.
-    pub(crate) async fn follow(&self, guard: &str, mut follower: impl Follower<View = V>) {
+    pub(crate) async fn follow(
+        &self,
+        guard: &str,
+        restarts: &Restarts,
+        mut follower: impl Follower<View = V>,
+    ) {
         let _stop = StopOnDrop(self);
         let steps = async {
             loop {
-                let (view, time) = follower.step().await;
+                let (view, time) = match restarts.catch("a follower", follower.step()).await {
+                    Ok(step) => step,
+                    Err(cause) => {
+                        self.publish(Evidence::without_poll(follower.start_over(cause)));
+                        sleep(RESTART_PAUSE).await;
+                        continue;
+                    }
+                };
                 let as_of = match time {
                     Some(time) if time.is_verified => Some(time.started),
                     Some(_) => self.latest().as_of,

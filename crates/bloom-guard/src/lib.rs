@@ -19,7 +19,7 @@
 //! struct Product { id: i64, name: String }
 //!
 //! # async fn example(pool: sqlx::PgPool) -> Result<(), bloom_guard::Error> {
-//! let cache = RedisCache::new("redis://127.0.0.1", "products:v1")?;
+//! let cache = RedisCache::new("redis://127.0.0.1", "products")?;
 //! let loader = PgLoader::<Product>::new(pool.clone(), "SELECT id, name FROM products WHERE id = $1");
 //! let gate = Gate::<i64>::builder(PgTable::new(pool, "products", "id")).start().await?;
 //! let products = gate.read_through(cache, loader).start().await?;
@@ -56,6 +56,7 @@ mod limit;
 mod loader;
 mod memory_table;
 mod read_through;
+mod restarts;
 #[cfg(any(feature = "mysql", feature = "postgres", feature = "redis"))]
 mod server_url;
 mod source;

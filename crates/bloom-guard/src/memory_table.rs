@@ -114,6 +114,10 @@ impl<K: RowKey, V: Send + 'static> ToTable for MemoryTable<K, V> {
 impl<K: RowKey, V: Clone + Send + Sync + 'static> Loader<K, V> for MemoryTable<K, V> {}
 
 impl<K: RowKey, V: Clone + Send + Sync + 'static> Load<K, V> for MemoryTable<K, V> {
+    fn may_lag(&self) -> bool {
+        false
+    }
+
     fn load(&self, key: K) -> BoxFuture<'_, Row<V>> {
         let (rows, folded) = (lock(&self.rows), self.folded(&key));
         let row = rows.iter().find(|(key, _)| self.folded(key) == folded);

@@ -29,6 +29,11 @@ fn has_split_password(url: &str) -> bool {
 /// The drivers panic if the process has no default provider. One that it has is kept.
 #[cfg(any(feature = "mysql", feature = "redis-tls"))]
 pub(crate) fn install_tls_provider() {
-    #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but needs no CMake")]
-    rustls::crypto::ring::default_provider().install_default().ok();
+    tls_provider().install_default().ok();
+}
+
+#[cfg(any(feature = "mysql", feature = "redis-tls"))]
+#[allow(deprecated, reason = "ring lacks post-quantum key exchange, but needs no CMake")]
+pub(crate) fn tls_provider() -> rustls::crypto::CryptoProvider {
+    rustls::crypto::ring::default_provider()
 }

@@ -62,7 +62,8 @@ pub enum GateState {
 pub enum CacheState {
     /// It is in step with the change log.
     Synced,
-    /// The change log does not answer. Values are served and may be out of date.
+    /// The change log does not answer, so values are served and may be out of date. Or so many keys
+    /// have changed that the cache is bypassed until they are deleted.
     Lagging,
     /// The breaker has tripped for the cache, or for part of a cluster, which is bypassed.
     Down,
@@ -109,6 +110,7 @@ pub struct Status {
     pub(crate) observed_false_positive_rate: Option<f64>,
     pub(crate) builds: u64,
     pub(crate) build_error: Option<String>,
+    pub(crate) restarts: u64,
     pub(crate) cache: Option<CacheState>,
     pub(crate) cache_cause: Option<String>,
     pub(crate) local_cache_bytes: Option<u64>,
@@ -120,6 +122,32 @@ pub struct Status {
 }
 
 impl Status {
+    #[cfg(feature = "admin")]
+    pub(crate) fn unstarted(name: &str, error: &crate::Error) -> Self {
+        use strum::IntoEnumIterator;
+        Self {
+            name: name.into(),
+            mode: Mode::Off,
+            ready: false,
+            gate: if error.is_setup() { GateState::Broken } else { GateState::Unreachable },
+            cause: Some(error.to_string()),
+            lag_seconds: None,
+            filter: None,
+            observed_false_positive_rate: None,
+            builds: 0,
+            build_error: None,
+            restarts: 0,
+            cache: None,
+            cache_cause: None,
+            local_cache_bytes: None,
+            local_hits: 0,
+            requests: Outcome::iter().map(|outcome| (outcome, 0)).collect(),
+            lookups: 0,
+            shadow_would_reject: 0,
+            shadow_disagreements: 0,
+        }
+    }
+
     /// Whether a first filter has served.
     pub fn is_ready(&self) -> bool {
         self.ready
@@ -153,6 +181,11 @@ impl Status {
     /// Why the last build failed, until one succeeds.
     pub fn build_error(&self) -> Option<&str> {
         self.build_error.as_deref()
+    }
+
+    /// How often one of the guard's background tasks has panicked, and was started again.
+    pub fn restarts(&self) -> u64 {
+        self.restarts
     }
 
     /// The cache's state, if this is a read-through's status.

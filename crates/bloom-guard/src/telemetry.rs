@@ -147,6 +147,8 @@ impl Telemetry {
             set("bloom_guard_filter_max_bytes", filter.max_bytes as f64);
             set("bloom_guard_estimated_false_positive_rate", filter.estimated_false_positive_rate);
         }
+        counter!("bloom_guard_restarts_total", "guard" => self.name.clone())
+            .absolute(status.restarts);
         self.set_lag("gate", status.lag_seconds);
     }
 

@@ -1,6 +1,10 @@
 //! Jitter, back-off and the check on users' durations.
 
-use std::{pin::pin, sync::Mutex, time::Duration};
+use std::{
+    pin::pin,
+    sync::Mutex,
+    time::{Duration, UNIX_EPOCH},
+};
 
 use tokio::time::{Instant, timeout};
 
@@ -12,6 +16,11 @@ const LONGEST: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
 /// Spreads a duration by ±10%, so that what started together does not end together.
 pub(crate) fn jitter(duration: Duration) -> Duration {
     duration.mul_f64(rand::random_range(0.9..1.1))
+}
+
+/// The time as replicas tell it to each other. Their clocks differ, so no promise rests on it.
+pub(crate) fn unix_millis() -> u64 {
+    UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64
 }
 
 /// A timeout that an overloaded process does not blame on the server. It is made of several timers,

@@ -38,6 +38,14 @@ impl Flavor {
         }
     }
 
+    /// What the manual asks for.
+    fn required(self) -> &'static [&'static str] {
+        match self {
+            Self::MySql => &[],
+            Self::MariaDb => &["--log-bin=binlog", "--binlog-format=ROW"],
+        }
+    }
+
     /// Copying a data directory is much quicker than making one. It is kept with the build's output.
     fn template(self, server: &Path) -> PathBuf {
         let version = run(Command::new(server).arg("--version"));
@@ -91,13 +99,12 @@ impl MySql {
             .arg("-R")
             .arg(flavor.template(&server))
             .arg(dir.path().join("data")));
-        // With no version to offer, MySQL makes no TLS connection.
-        let no_tls = (flavor == Flavor::MySql).then_some("--tls-version=");
-        let settings = no_tls.iter().chain(settings).map(ToString::to_string).collect();
+        let settings = settings.iter().map(ToString::to_string).collect();
         let mut this = Self { process: None, server, dir, settings, flavor, port: free_port() };
         this.resume().await;
         let setup =
-            "DELETE FROM mysql.db WHERE user = ''; CREATE DATABASE shop; CREATE USER app@localhost;
+            "DELETE FROM mysql.db WHERE user = ''; CREATE DATABASE shop COLLATE utf8mb4_bin;
+             CREATE USER app@localhost;
              GRANT SELECT ON shop.* TO app@localhost;
              GRANT REPLICATION SLAVE, REPLICATION CLIENT ON *.* TO app@localhost";
         let mut connection = MySqlConnection::connect(&this.server_url()).await.unwrap();
@@ -108,16 +115,15 @@ impl MySql {
     pub async fn start_with_tls(flavor: Flavor, certificates: &Certificates) -> Option<Self> {
         let certificate = format!("--ssl-cert={}", certificates.server().display());
         let key = format!("--ssl-key={}", certificates.key().display());
-        Self::start(flavor, &["--tls-version=TLSv1.2,TLSv1.3", &certificate, &key]).await
+        Self::start(flavor, &[&certificate, &key]).await
     }
 
     pub async fn resume(&mut self) {
-        let defaults =
-            "--bind-address=127.0.0.1 --log-bin=binlog --binlog-format=ROW --sync-binlog=0
-            --innodb-flush-log-at-trx-commit=2 --innodb-doublewrite=0 --performance-schema=OFF
-            --character-set-server=utf8mb4 --collation-server=utf8mb4_bin --max-connections=500";
+        let defaults = "--bind-address=127.0.0.1 --sync-binlog=0
+            --innodb-flush-log-at-trx-commit=2 --innodb-doublewrite=0 --performance-schema=OFF";
         let mut command = command(&self.server, self.dir.path());
         command.args(defaults.split_whitespace()).args(self.flavor.settings());
+        command.args(self.flavor.required());
         command.args(["port", "server-id"].map(|name| format!("--{name}={}", self.port)));
         command.arg(format!("--socket={}", self.socket().display())).args(&self.settings);
         self.process = Some(Process::spawn(&command, "KILL", &self.dir.path().join("log")));

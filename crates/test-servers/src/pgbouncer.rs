@@ -20,7 +20,7 @@ impl PgBouncer {
             "[databases]\npostgres = host=127.0.0.1 port={postgres_port} user=postgres\n\
              [pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n\
              auth_type = any\npool_mode = transaction\nserver_round_robin = 1\n\
-             server_login_retry = 1\nignore_startup_parameters = extra_float_digits\n"
+             server_login_retry = 1\n"
         );
         fs::write(dir.path().join("pgbouncer.ini"), config).unwrap();
         let process = Process::spawn_unprivileged(

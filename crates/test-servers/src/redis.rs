@@ -91,6 +91,13 @@ impl Redis {
         format!("redis://{}127.0.0.1:{}", login.unwrap_or_default(), self.port)
     }
 
+    /// What the keys of the one cache with this prefix begin with, on a single node.
+    pub async fn stem(&self, prefix: &str) -> String {
+        let stamps: Vec<String> = self.query(&format!("KEYS {prefix}:*.stamp")).await;
+        assert_eq!(stamps.len(), 1, "{stamps:?}");
+        stamps[0].replace(".stamp", "")
+    }
+
     /// Runs a command whose words are separated by spaces.
     pub async fn run(&self, command: &str) {
         self.query(command).await

@@ -73,11 +73,22 @@ impl Sidecar {
 
     /// Free ports take the place of the usual three in `config`.
     pub async fn start(program: &str, config: &str, environment: &[(&str, &str)]) -> Self {
+        Self::start_within("", program, config, environment).await
+    }
+
+    /// `limit` is what `ulimit` takes, such as `-n 1024`.
+    pub async fn start_within(
+        limit: &str,
+        program: &str,
+        config: &str,
+        environment: &[(&str, &str)],
+    ) -> Self {
         let (dir, [http, admin, resp]) = (server_dir(), [(); 3].map(|()| free_port()));
         let config = with_ports(config, &[(7070, http), (7071, admin), (7379, resp)]);
         fs::write(dir.path().join("config"), config).unwrap();
-        let mut command = Command::new(program);
+        let mut command = Command::new("sh");
         command
+            .args(["-c", &format!("ulimit {limit} >/dev/null && exec \"$@\""), "sh", program])
             .args(["serve", "--config"])
             .arg(dir.path().join("config"))
             .envs(environment.iter().copied());
@@ -118,11 +129,12 @@ impl FrontProxy {
         .await
     }
 
-    async fn start_with(
+    /// `edit` changes the recipe's text.
+    pub async fn start_with(
         name: &str,
         application: u16,
         sidecar: u16,
-        edit: fn(String) -> String,
+        edit: impl Fn(String) -> String,
     ) -> Option<Self> {
         let bin = env::var("PROXIES_BIN").expect("scripts/test sets PROXIES_BIN");
         if bin.is_empty() {
@@ -143,7 +155,7 @@ impl FrontProxy {
                 .replace("\":8080", "\"127.0.0.1:8080")
                 .replace("admin off", "admin off\ndefault_bind 127.0.0.1")
                 .replace("http {\n    # 1.", &format!("http {{ {temporary} #"))
-                .replace("/dev/stdout", &format!("{home}/log"))
+                .replace("/var/log/nginx/bloom-guard.log", &format!("{home}/log"))
                 .replace("filename: ", &format!("filename: {home}/"));
             fs::write(dir.path().join(recipe.file_name()), with_ports(&text, &ports)).unwrap();
         }

@@ -19,8 +19,9 @@ use crate::{
 
 pub type Products = ReadThrough<i64, Product>;
 
-pub fn reads(products: &Products) -> Router {
-    Router::new()
+/// The layer is on the writes too, so that the next read sees them.
+pub fn routes(products: &Products, writes: Router) -> Router {
+    writes
         .route("/products/{id}", get(async |Found(product): Found<Product>| Json(product)))
         .layer(BloomGuard::new(products).route("/products/{id}"))
         .route("/products", get(page).with_state(products.clone()))
@@ -58,7 +59,9 @@ pub async fn start(
         let database = for_many.clone();
         async move { database.find_many(&ids).await }
     };
-    with_cache(gate, loader, settings, prefix).await?.load_many(load_many).start().await
+    let read_through = with_cache(gate, loader, settings, prefix).await?;
+    // Without a version, each new build of this program would start with an empty cache.
+    read_through.loader_version(BY_ID).load_many(load_many).start().await
 }
 
 async fn with_cache(

@@ -10,18 +10,10 @@ pub enum Reader {
 }
 
 impl Reader {
-    /// The guard needs to be told nothing: it finds a new row whoever wrote it.
-    pub async fn after_insert(&self, id: i64) {
+    /// The guard needs to be told nothing: it hears of every write from the database.
+    pub async fn after_write(&self, id: i64) {
         if let Self::Baseline(baseline) = self {
             baseline.forget(id).await;
-        }
-    }
-
-    /// Lets the client read its own write. If this fails the write still stands.
-    pub async fn after_change(&self, id: i64) {
-        match self {
-            Self::Guarded(products) => drop(products.catch_up().await),
-            Self::Baseline(baseline) => baseline.forget(id).await,
         }
     }
 

@@ -1,11 +1,11 @@
-//! The routes that are the same under every protection: writes and health.
+//! The routes that are the same under every protection: the writes.
 
 use axum::{
     Json, Router,
     extract::{Path, State},
     http::{StatusCode, header::LOCATION},
     response::IntoResponse,
-    routing::{get, post, put},
+    routing::{post, put},
 };
 
 use crate::{
@@ -16,12 +16,11 @@ use crate::{
 
 type Shared = State<(Database, Reader)>;
 
-pub fn writes_and_health(database: &Database, reader: &Reader) -> Router {
+pub fn writes(database: &Database, reader: &Reader) -> Router {
     Router::new()
         .route("/products", post(create))
         .route("/products/{id}", put(update).delete(delete))
         .with_state((database.clone(), reader.clone()))
-        .route("/health", get(async || "ok\n"))
 }
 
 async fn create(
@@ -29,7 +28,7 @@ async fn create(
     Json(draft): Json<Draft>,
 ) -> Result<impl IntoResponse, StatusCode> {
     let product = database.insert(&draft).await.map_err(refusal)?.ok_or(StatusCode::CONFLICT)?;
-    reader.after_insert(product.id).await;
+    reader.after_write(product.id).await;
     Ok((StatusCode::CREATED, [(LOCATION, format!("/products/{}", product.id))], Json(product)))
 }
 
@@ -40,7 +39,7 @@ async fn update(
 ) -> Result<Json<Product>, StatusCode> {
     let product =
         database.update(id, &draft).await.map_err(refusal)?.ok_or(StatusCode::NOT_FOUND)?;
-    reader.after_change(id).await;
+    reader.after_write(id).await;
     Ok(Json(product))
 }
 
@@ -51,6 +50,6 @@ async fn delete(
     if !database.delete(id).await.map_err(refusal)? {
         return Err(StatusCode::NOT_FOUND);
     }
-    reader.after_change(id).await;
+    reader.after_write(id).await;
     Ok(StatusCode::NO_CONTENT)
 }

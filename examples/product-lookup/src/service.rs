@@ -35,29 +35,21 @@ impl Service {
         settings: &Settings,
         prefix: &str,
     ) -> anyhow::Result<Self> {
-        let (reads, admin, reader) = if settings.protection == Protection::Guard {
+        let (public, admin, reader) = if settings.protection == Protection::Guard {
             let products = guarded::start(database, settings, prefix).await?;
-            (
-                guarded::reads(&products),
-                bloom_guard::admin_router(&products),
-                Reader::Guarded(products),
-            )
+            let reader = Reader::Guarded(products.clone());
+            let public = guarded::routes(&products, routes::writes(database, &reader));
+            (public, bloom_guard::admin_router(&products), reader)
         } else {
             let keeps_placeholders = settings.protection == Protection::Placeholders;
             let redis_url = settings.redis_url.as_deref();
             let baseline =
                 Arc::new(CacheAside::new(database, redis_url, prefix, keeps_placeholders)?);
-            (
-                baseline::reads(&baseline),
-                baseline_admin(baseline.clone()),
-                Reader::Baseline(baseline),
-            )
+            let reader = Reader::Baseline(baseline.clone());
+            let public = baseline::reads(&baseline).merge(routes::writes(database, &reader));
+            (public, baseline_admin(baseline), reader)
         };
-        Ok(Self {
-            public: reads.merge(routes::writes_and_health(database, &reader)),
-            admin,
-            reader,
-        })
+        Ok(Self { public: public.route("/health", get(async || "ok\n")), admin, reader })
     }
 
     pub async fn shutdown(self) {

@@ -22,6 +22,8 @@ pub(crate) struct State {
     pub is_down: bool,
     pub is_read_only: bool,
     pub advance_takes: Duration,
+    /// The next `advance` panics.
+    pub panics: bool,
 }
 
 impl State {
@@ -77,6 +79,18 @@ impl Store for FakeStore {
         Ok(swaps.iter().map(swap).collect())
     }
 
+    async fn put(
+        &self,
+        _: Shard,
+        keys: &[String],
+        bytes: &[u8],
+        lifetime: Duration,
+    ) -> Result<(), Error> {
+        let entry = (bytes.to_vec(), Instant::now() + lifetime);
+        self.call(true)?.entries.extend(keys.iter().map(|key| (key.clone(), entry.clone())));
+        Ok(())
+    }
+
     async fn head(&self, _: Shard) -> Result<(Option<Stamp>, Option<Cursor>), Error> {
         Ok(self.call(false)?.head.clone().unzip())
     }
@@ -88,6 +102,8 @@ impl Store for FakeStore {
         to: &Cursor,
         keys: &[&str],
     ) -> Result<(), Error> {
+        let panics = std::mem::take(&mut self.state().panics);
+        assert!(!panics, "the store was told to panic");
         let takes = self.state().advance_takes;
         sleep(takes).await;
         let mut state = self.call(true)?;

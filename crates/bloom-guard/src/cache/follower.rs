@@ -6,17 +6,20 @@
 
 use std::{sync::Arc, time::Duration};
 
+use futures_util::future::OptionFuture;
 use tokio::time::Instant;
 
 use super::{
+    namespace::Namespaces,
     synced::SyncedCache,
     update::{LARGE, SMALL, Update},
     view::CacheView,
-    writer::{BacklogClaim, Head, Writer},
+    writer::{Head, Writer},
 };
 use crate::{
     Error,
     freshness::Follower,
+    restarts::Restarts,
     source::{Cursor, Lost, PollTime, Position, Subscription},
 };
 
@@ -24,12 +27,25 @@ use crate::{
 /// cursors within the log's retention.
 const HEARTBEAT: Duration = Duration::from_secs(3);
 
+/// Where a cache's values come from.
+pub(crate) struct Upstream {
+    pub subscription: Box<dyn Subscription>,
+    /// What the program knows of the values, and where it looks for the database.
+    pub identity: String,
+    pub address: String,
+    pub has_joins: bool,
+}
+
 pub(crate) struct CacheFollower {
     cache: Arc<SyncedCache>,
     subscription: Box<dyn Subscription>,
     writer: Writer,
+    namespaces: Namespaces,
     place: Option<Place>,
+    /// The last that the log had. While it does not answer, only such values are served.
+    lineage: Option<u64>,
     visited_at: Instant,
+    signpost_left_at: Option<Instant>,
 }
 
 struct Place {
@@ -41,15 +57,24 @@ struct Place {
 impl CacheFollower {
     pub(crate) async fn connect(
         cache: Arc<SyncedCache>,
-        subscription: Box<dyn Subscription>,
+        upstream: Upstream,
     ) -> Result<Self, Error> {
-        let writer = Writer::connect(cache.shards.clone()).await?;
-        Ok(Self { cache, subscription, writer, place: None, visited_at: Instant::now() })
+        let Upstream { subscription, identity, address, has_joins } = upstream;
+        Ok(Self {
+            writer: Writer::connect(cache.shards.clone(), cache.may_loader_lag, has_joins).await?,
+            namespaces: Namespaces::new(cache.shards.clone(), identity, &address),
+            cache,
+            subscription,
+            place: None,
+            lineage: None,
+            visited_at: Instant::now(),
+            signpost_left_at: None,
+        })
     }
 
-    pub(crate) async fn run(self) {
+    pub(crate) async fn run(self, restarts: Restarts) {
         let cache = self.cache.clone();
-        cache.freshness.follow(&cache.guard, self).await;
+        cache.freshness.follow(&cache.guard, &restarts, self).await;
     }
 
     /// Returns the position of the last change.
@@ -64,8 +89,16 @@ impl CacheFollower {
         };
         let mut update = match polled {
             Some(update) => update,
-            None => Update::afresh(&mut *self.subscription).await?,
+            None => {
+                if self.place.is_some() {
+                    self.cache.note_backlog(None);
+                }
+                Update::afresh(&mut *self.subscription).await?
+            }
         };
+        if self.subscription.origin().is_some_and(|origin| self.namespaces.enter(&origin)) {
+            update.changes = None;
+        }
         if let (Some(place), Some((from, _))) = (&self.place, &mut update.changes) {
             *from = place.last_change;
         }
@@ -79,6 +112,9 @@ impl CacheFollower {
         let is_due =
             self.cache.shards.take_visit_request() || self.visited_at.elapsed() >= HEARTBEAT;
         if is_due || !update.is_empty() || self.writer.has_retry() {
+            if !update.is_empty() {
+                self.cache.note_backlog(Some(last_change));
+            }
             let missed = self.visit_store(&update).await;
             let missed = missed.inspect_err(|_| self.cache.shards.request_visit())?;
             // The shards go by another lineage, which a later poll has just verified.
@@ -98,51 +134,68 @@ impl CacheFollower {
     /// Brings every shard up to the update at least. Returns what those that were behind got.
     async fn visit_store(&mut self, update: &Update) -> Result<Option<Update>, Error> {
         let is_behind = |head: &Head| head.cursor.is_some() && !head.is_served_by(update);
-        let mut claim = None;
         loop {
             let (behind, others): (Vec<_>, Vec<_>) =
                 self.writer.read_heads().await.into_iter().partition(is_behind);
             self.writer.apply(&others, update).await;
             let cursors = behind.iter().filter_map(|head| head.cursor.as_ref());
-            let missed = match cursors.min_by_key(|cursor| cursor.position().sequence) {
-                Some(oldest) => self.read_missed(oldest, claim.is_some()).await.transpose(),
-                None => {
-                    self.release(claim).await;
-                    return Ok(None);
-                }
+            let Some(oldest) = cursors.min_by_key(|cursor| cursor.position().sequence) else {
+                return Ok(None);
             };
-            if let Some(missed) = missed {
-                if let Ok(missed) = &missed {
-                    self.writer.apply(&behind, missed).await;
-                }
-                self.release(claim).await;
-                return missed.map(Some);
+            if let Some(missed) = self.replay(&behind, oldest, SMALL).await? {
+                return Ok(Some(missed));
             }
-            claim = self.writer.claim_backlog(&behind[0]).await;
+            if let Some(claim) = self.writer.claim_backlog(&behind[0]).await {
+                // Whoever had the claim before may have finished just now.
+                let heads = self.writer.read_heads().await;
+                let is_unmoved = heads.iter().any(|head| head.cursor.as_ref() == Some(oldest));
+                let replay =
+                    OptionFuture::from(is_unmoved.then(|| self.replay(&behind, oldest, LARGE)));
+                if let Some(missed) = claim.hold_for(replay).await {
+                    return missed;
+                }
+            }
         }
     }
 
-    /// `None` if it is a large batch, for which this replica has no claim.
-    async fn read_missed(
+    /// Gives shards what they have missed. `None` if that is more than a small `limit`.
+    async fn replay(
         &mut self,
+        behind: &[Head],
         since: &Cursor,
-        has_claim: bool,
+        limit: u64,
     ) -> Result<Option<Update>, Error> {
         self.subscription.demand().ask_urgently();
-        let limit = if has_claim { LARGE } else { SMALL };
-        match Update::read(&mut *self.subscription, &self.cache.format, since, limit).await? {
-            Ok(missed) => Ok(Some(missed)),
-            Err(Lost::Backlog) if !has_claim => Ok(None),
+        let read = Update::read(&mut *self.subscription, &self.cache.format, since, limit).await?;
+        let missed = match read {
+            Ok(missed) => missed,
+            Err(Lost::Backlog) if limit < LARGE => return Ok(None),
             Err(cause) => {
                 tracing::info!(guard = self.cache.guard, %cause, "the cache starts afresh");
-                Update::afresh(&mut *self.subscription).await.map(Some)
+                Update::afresh(&mut *self.subscription).await?
             }
+        };
+        self.writer.apply(behind, &missed).await;
+        Ok(Some(missed))
+    }
+
+    async fn note_lineage(&mut self, lineage: u64) {
+        let is_new = self.lineage.replace(lineage) != Some(lineage);
+        let is_due = self.signpost_left_at.is_none_or(|at| at.elapsed() >= HEARTBEAT);
+        if (is_new || is_due) && self.writer.error().is_none() {
+            self.namespaces.leave_signpost(lineage).await;
+            self.signpost_left_at = Some(Instant::now());
         }
     }
 
-    async fn release(&mut self, claim: Option<BacklogClaim>) {
-        if let Some(claim) = claim {
-            self.writer.release(claim).await;
+    /// With the database down, even values that may lag are worth serving.
+    async fn serve_through_outage(&mut self) {
+        if self.writer.has_retry() {
+            let heads = self.writer.read_heads().await;
+            self.writer.admit(&heads);
+        }
+        if self.place.is_none() {
+            self.lineage = self.namespaces.follow_signpost().await.or(self.lineage);
         }
     }
 
@@ -162,14 +215,23 @@ impl Follower for CacheFollower {
 
     async fn step(&mut self) -> (CacheView, Option<PollTime>) {
         let followed = self.follow_one_poll().await;
-        if followed.as_ref().is_err_and(|error| !error.is_setup()) && self.writer.has_retry() {
-            // With the database down, even values that may lag are worth serving.
-            let heads = self.writer.read_heads().await;
-            self.writer.admit(&heads);
+        match &followed {
+            Ok((position, _)) => {
+                self.note_lineage(position.lineage).await;
+                self.cache.backlog.store(None);
+            }
+            Err(error) if error.is_setup() => {}
+            Err(_) => self.serve_through_outage().await,
         }
         let time = followed.as_ref().ok().map(|(_, time)| *time);
-        let view = CacheView::new(followed.map(|(position, _)| position), self.writer.error());
+        let position = followed.map(|(position, _)| position);
+        let view = CacheView::new(position, self.lineage, self.writer.error());
         self.log_change_of_state(&view);
         (view, time)
+    }
+
+    fn start_over(&mut self, cause: Error) -> CacheView {
+        self.place = None;
+        CacheView::new(Err(cause), None, None)
     }
 }

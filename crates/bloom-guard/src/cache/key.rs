@@ -1,7 +1,7 @@
 //! Where a key's entry is.
 
 use crate::{
-    RowKey,
+    KeyKind, RowKey,
     key::{KeyFormat, spell},
 };
 
@@ -9,12 +9,13 @@ use crate::{
 pub(super) const MAX_KEY_BYTES: usize = 1024;
 
 /// All spellings of a key share one entry, so that one invalidation finds it. They may name
-/// different rows, so the entry serves only the spelling that it was loaded for.
+/// different rows, so it has a record for each.
 #[derive(Clone)]
 pub(crate) struct CacheKey {
     pub spelling: String,
     /// `None` if the fold changes nothing.
     folded: Option<String>,
+    pub(super) has_fold: bool,
     is_fold_known: bool,
 }
 
@@ -22,16 +23,12 @@ impl CacheKey {
     pub(crate) fn new(key: &impl RowKey, format: &KeyFormat) -> Self {
         let (spelling, is_fold_known) = (spell(key), format.fold.is_known());
         let folded = Some(format.folded(&spelling)).filter(|folded| *folded != spelling);
-        Self { folded: folded.map(Into::into), spelling, is_fold_known }
+        let has_fold = !format.fold.is_none() && format.kinds.contains(&KeyKind::Text);
+        Self { folded: folded.map(Into::into), spelling, has_fold, is_fold_known }
     }
 
-    pub(super) fn name(&self) -> &str {
+    pub(crate) fn name(&self) -> &str {
         self.folded.as_ref().unwrap_or(&self.spelling)
-    }
-
-    /// The spelling, unless the entry's name gives it.
-    pub(super) fn other_spelling(&self) -> Option<&str> {
-        self.folded.as_ref().map(|_| &*self.spelling)
     }
 
     pub(super) fn is_cacheable(&self) -> bool {

@@ -3,11 +3,11 @@
 
 use std::time::Duration;
 
-use serde::Serialize;
-
 use super::{
-    entry,
-    store::Swap,
+    entry::{self, Entry},
+    key::CacheKey,
+    marks::{self, Doubt},
+    store::{Stamp, Swap},
     synced::{Lease, Slot, SyncedCache},
 };
 use crate::timing::jitter;
@@ -20,15 +20,20 @@ pub(crate) enum Claim {
 }
 
 /// What takes a lease's place.
-pub(crate) enum Ending<'a, V> {
-    Value(&'a V),
-    Placeholder,
+pub(crate) enum Ending<'a> {
+    /// Its JSON.
+    Value(&'a [u8], Doubt),
+    Placeholder(Doubt),
     Nothing,
 }
 
 impl Lease {
-    pub(crate) fn spelling(&self) -> &str {
-        &self.key.spelling
+    pub(crate) fn key(&self) -> &CacheKey {
+        &self.key
+    }
+
+    fn successor(&self, entry: Entry<'_>, lifetime: Duration) -> Option<(Vec<u8>, Duration)> {
+        entry::encode(entry, lifetime, self.generation, &self.key, &self.token)
     }
 
     fn swap_for<'a>(&'a self, new: Option<(&'a [u8], Duration)>) -> Swap<'a> {
@@ -39,8 +44,10 @@ impl Lease {
 impl SyncedCache {
     /// Call this before the query is sent.
     pub(crate) async fn claim(&self, slots: Vec<Slot>) -> Vec<Claim> {
-        let lease = |Slot { key, stamp, content }| {
-            let (generation, token) = (stamp.generation, entry::lease(stamp.generation));
+        let lease = |Slot { key, stamp: Stamp { generation, .. }, content }| {
+            let old = content.as_deref().unwrap_or_default();
+            let encoded = entry::encode(Entry::Lease, self.lifetimes.lease, generation, &key, old);
+            let (token, _) = encoded.unwrap_or_default();
             (Lease { key, generation, token, is_overdue: false }, content)
         };
         let leases: Vec<_> = slots.into_iter().map(lease).collect();
@@ -64,7 +71,7 @@ impl SyncedCache {
     pub(crate) async fn make_overdue(&self, leases: &mut [Option<Lease>], lifetime: Duration) {
         let token = |lease: &Option<Lease>| {
             let lease = lease.as_ref().filter(|lease| !lease.is_overdue)?;
-            Some(entry::overdue_lease(lease.generation))
+            Some(lease.successor(Entry::OverdueLease, lifetime)?.0)
         };
         let tokens: Vec<_> = leases.iter().map(token).collect();
         let swaps = leases.iter().zip(&tokens).map(|(lease, token)| {
@@ -79,11 +86,37 @@ impl SyncedCache {
         }
     }
 
+    /// How far a load of each key can be trusted, or `None` if that is not known. Call this once
+    /// the leases are taken.
+    pub(crate) async fn doubts(&self, keys: &[Option<CacheKey>]) -> Vec<Option<Doubt>> {
+        if !self.may_loader_lag {
+            return vec![Some(Doubt::default()); keys.len()];
+        }
+        let shards = &self.shards;
+        let placed = keys.iter().flatten().map(|key| (shards.of(key.name()), key.name()));
+        let placed: Vec<_> = placed.collect();
+        let doubts = shards
+            .each(&placed, |shard, names| async move { marks::read(shards, shard, &names).await });
+        let mut doubts = doubts.await.into_iter();
+        keys.iter().map(|key| key.as_ref().and_then(|_| doubts.next()?)).collect()
+    }
+
+    /// Deletes a key's entry without waiting for the log, as far as the store allows.
+    pub(crate) async fn evict(&self, key: &CacheKey) {
+        let (shards, shard) = (&self.shards, self.shards.of(key.name()));
+        if key.is_cacheable() && !shards.is_tripped(shard) {
+            // This is no entry, so it counts as a miss, and it ends any lease.
+            let names = [key.name().to_owned()];
+            let put = shards.store.put(shard, &names, b"-", Duration::from_millis(1));
+            shards.for_request(shard, put).await.ok();
+        }
+    }
+
     /// Says of each lease whether it still stood.
-    pub(crate) async fn end<V: Serialize>(
+    pub(crate) async fn end(
         &self,
         leases: &[Option<Lease>],
-        endings: Vec<Ending<'_, V>>,
+        endings: Vec<Ending<'_>>,
     ) -> Vec<bool> {
         let entries = leases.iter().zip(endings);
         let entries = entries.map(|(lease, ending)| self.encode(lease.as_ref()?, ending));
@@ -97,25 +130,21 @@ impl SyncedCache {
         swapped.into_iter().map(|swapped| swapped == Some(true)).collect()
     }
 
-    fn encode<V: Serialize>(
-        &self,
-        Lease { key, generation, .. }: &Lease,
-        ending: Ending<'_, V>,
-    ) -> Option<(Vec<u8>, Duration)> {
+    fn encode(&self, lease: &Lease, ending: Ending<'_>) -> Option<(Vec<u8>, Duration)> {
         match ending {
-            Ending::Value(value) => {
-                let bytes = entry::value(*generation, key, value);
-                if bytes.is_none() {
-                    self.warn_of::<V>(
-                        "a value is not cached, since it does not encode as JSON of at most 1 MiB",
-                    );
+            Ending::Value(json, Doubt { longest_stay, .. }) => {
+                let lifetime = self.lifetimes.value.min(longest_stay.unwrap_or(Duration::MAX));
+                let value = Entry::Value { json, is_brief: longest_stay.is_some() };
+                let encoded = lease.successor(value, jitter(lifetime));
+                if encoded.is_none() {
+                    self.warn("a value is not cached, since its JSON is larger than 1 MiB");
                 }
-                Some((bytes?, jitter(self.lifetimes.value)))
+                encoded
             }
-            Ending::Placeholder => {
-                Some((entry::placeholder(*generation, key), jitter(self.lifetimes.placeholder)))
+            Ending::Placeholder(Doubt { may_hide_row: false, .. }) => {
+                lease.successor(Entry::Placeholder, jitter(self.lifetimes.placeholder))
             }
-            Ending::Nothing => None,
+            Ending::Placeholder(_) | Ending::Nothing => None,
         }
     }
 

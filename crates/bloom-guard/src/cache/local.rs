@@ -25,6 +25,8 @@ use crate::{source::Position, timing::jitter};
 
 /// A change that the log can't show, such as a flush of the store, reaches the tier this soon.
 const LONGEST_LIFETIME: Duration = Duration::from_secs(60);
+/// For a value that the store keeps only briefly.
+const BRIEF_LIFETIME: Duration = Duration::from_secs(1);
 
 pub(crate) struct LocalTier {
     entries: BoundedMap<Arc<Entry>>,
@@ -36,11 +38,18 @@ pub(crate) struct LocalTier {
 
 struct Entry {
     value: Arc<dyn Any + Send + Sync>,
-    other_spelling: Option<Box<str>>,
+    /// Other spellings of a folded key are left to the store.
+    spelling: Option<Box<str>>,
     bytes: usize,
     refresh_at: Instant,
     expires_at: Instant,
     is_refreshing: AtomicBool,
+}
+
+impl Entry {
+    fn is_for(&self, key: &CacheKey) -> bool {
+        self.spelling.as_ref().is_none_or(|spelling| **spelling == *key.spelling)
+    }
 }
 
 impl Bytes for Arc<Entry> {
@@ -67,7 +76,7 @@ impl LocalTier {
         refresh: impl FnOnce() -> bool,
     ) -> Option<Arc<V>> {
         let entry = self.entries.get(key.name())?;
-        if now >= entry.expires_at || entry.other_spelling.as_deref() != key.other_spelling() {
+        if now >= entry.expires_at || !entry.is_for(key) {
             return None;
         }
         if now >= entry.refresh_at && !entry.is_refreshing.swap(true, Relaxed) && !refresh() {
@@ -83,11 +92,18 @@ impl LocalTier {
         stamp: Stamp,
         value: &Arc<V>,
         json_bytes: usize,
+        is_brief: bool,
     ) {
-        let (now, lifetime) = (Instant::now(), jitter(self.lifetime));
+        let now = Instant::now();
+        let held = self.entries.peek(key.name());
+        if held.is_some_and(|held| now < held.expires_at && !held.is_for(key)) {
+            return;
+        }
+        let lifetime =
+            jitter(if is_brief { self.lifetime.min(BRIEF_LIFETIME) } else { self.lifetime });
         let entry = Entry {
             value: value.clone(),
-            other_spelling: key.other_spelling().map(Into::into),
+            spelling: key.has_fold.then(|| key.spelling.as_str().into()),
             bytes: size_of::<V>() + json_bytes,
             refresh_at: now + lifetime / 2,
             expires_at: now + lifetime,

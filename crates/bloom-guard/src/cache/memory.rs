@@ -3,6 +3,7 @@
 use std::{
     fmt,
     sync::{Arc, Mutex},
+    time::Duration,
 };
 
 use async_trait::async_trait;
@@ -94,6 +95,18 @@ impl Store for MemoryCache {
             true
         };
         Ok(swaps.iter().map(swap).collect())
+    }
+
+    async fn put(
+        &self,
+        _: Shard,
+        keys: &[String],
+        bytes: &[u8],
+        lifetime: Duration,
+    ) -> Result<(), Error> {
+        let stored = Stored { bytes: bytes.into(), expires_at: Instant::now() + lifetime };
+        keys.iter().for_each(|key| self.entries.insert(key.as_str().into(), stored.clone()));
+        Ok(())
     }
 
     async fn head(&self, _: Shard) -> Result<(Option<Stamp>, Option<Cursor>), Error> {

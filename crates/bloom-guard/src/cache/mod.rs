@@ -12,10 +12,13 @@ mod follower;
 mod key;
 mod lease;
 mod local;
+mod marks;
 pub(crate) mod memory;
+mod namespace;
 mod reads;
 #[cfg(feature = "redis")]
 pub(crate) mod redis;
+mod shape;
 mod shards;
 mod store;
 mod synced;
@@ -25,10 +28,12 @@ mod writer;
 
 pub use self::store::Cache;
 pub(crate) use self::{
-    follower::CacheFollower,
+    follower::{CacheFollower, Upstream},
     key::CacheKey,
     lease::{Claim, Ending},
     local::LocalTier,
+    marks::Doubt,
+    shape::shape_of,
     store::Store,
     synced::{Confirmation, Lease, Lifetimes, Seen, Slot, SyncedCache, Value},
 };

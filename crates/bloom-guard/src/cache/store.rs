@@ -21,9 +21,22 @@ pub trait Cache: Store {}
 pub(crate) trait Store: Send + Sync + 'static {
     fn shards(&self) -> usize;
 
-    /// Keeps these entries apart from those of a guard that folds its keys in another way, since
-    /// neither could delete the other's. A store that is not shared has nothing to do.
-    fn set_fold(&mut self, _name: &str) {}
+    /// Whether other guards, or other processes, may use it too. If not, it needs no namespaces.
+    fn is_shared(&self) -> bool {
+        false
+    }
+
+    /// All later calls are about this namespace's shards.
+    fn enter(&self, _: Namespace) {}
+
+    /// Keeps a text under a namespace's name, whichever has been entered.
+    async fn set_note(&self, _: Namespace, _text: &str, _lifetime: Duration) -> Result<(), Error> {
+        Ok(())
+    }
+
+    async fn note(&self, _: Namespace) -> Result<Option<Vec<u8>>, Error> {
+        Ok(None)
+    }
 
     /// Replaces the connection, or keeps the old one if that fails.
     async fn connect(&self) -> Result<(), Error>;
@@ -51,6 +64,15 @@ pub(crate) trait Store: Send + Sync + 'static {
 
     /// Says of each whether it was made.
     async fn swap(&self, shard: Shard, swaps: &[Swap<'_>]) -> Result<Vec<bool>, Error>;
+
+    /// Gives all these keys the same content, even if the store is full.
+    async fn put(
+        &self,
+        shard: Shard,
+        keys: &[String],
+        bytes: &[u8],
+        lifetime: Duration,
+    ) -> Result<(), Error>;
 
     async fn head(&self, shard: Shard) -> Result<(Option<Stamp>, Option<Cursor>), Error>;
 
@@ -81,6 +103,9 @@ pub(crate) struct Swap<'a> {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Shard(pub usize);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Namespace(pub u64);
 
 /// Entries carry one. Starting a new one discards them all, without finding them.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -1,7 +1,8 @@
 //! The cache as requests use it.
 
-use std::{any::type_name, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
+use arc_swap::ArcSwapOption;
 use serde::{Serialize, de::DeserializeOwned};
 use tokio::time::Instant;
 
@@ -21,6 +22,9 @@ use crate::{
     source::{Demand, Position},
     timing::Throttle,
 };
+
+/// A store is served for this long while changes that are known wait to be deleted from it.
+const LONGEST_BEHIND: Duration = Duration::from_secs(1);
 
 /// What a read-through can cache.
 pub(crate) trait Value: Serialize + DeserializeOwned + Send + Sync + 'static {}
@@ -42,7 +46,17 @@ pub(crate) struct SyncedCache {
     pub(super) freshness: Freshness<CacheView>,
     pub format: KeyFormat,
     pub lifetimes: Lifetimes,
+    /// Whether loads must mind the marks of recent changes.
+    pub(super) may_loader_lag: bool,
+    /// Set while the follower deletes changed keys, or waits for another replica to do so.
+    pub(super) backlog: ArcSwapOption<Backlog>,
     misfit_log: Throttle,
+}
+
+pub(super) struct Backlog {
+    /// `None` until it is known where the changes end.
+    up_to: Option<Position>,
+    since: Instant,
 }
 
 /// What a read found.
@@ -85,15 +99,12 @@ impl SyncedCache {
     pub(crate) fn new(
         guard: &str,
         format: KeyFormat,
-        mut store: Box<dyn Store>,
+        store: Box<dyn Store>,
         deadline: Duration,
         lifetimes: Lifetimes,
         pace: Pace,
         demand: Arc<Demand>,
     ) -> Self {
-        if let Some(fold) = format.fold.name() {
-            store.set_fold(&fold);
-        }
         let freshness = Freshness::new(pace, CacheView::default(), demand);
         let shards = Arc::new(Shards::new(store, deadline));
         Self {
@@ -104,12 +115,18 @@ impl SyncedCache {
             freshness,
             format,
             lifetimes,
+            may_loader_lag: true,
+            backlog: ArcSwapOption::empty(),
             misfit_log: Throttle::default(),
         }
     }
 
     pub(crate) fn with_local_tier(self, local: Option<LocalTier>) -> Self {
         Self { local, ..self }
+    }
+
+    pub(crate) fn with_lagging_loader(self, may_loader_lag: bool) -> Self {
+        Self { may_loader_lag, ..self }
     }
 
     /// The local tier's value. Only this replica's polls keep it right, while other replicas keep
@@ -163,18 +180,32 @@ impl SyncedCache {
         read: impl Future<Output = Option<(Option<Stamp>, T)>>,
     ) -> Option<(Stamp, T)> {
         // Taken before the read, so that a shard which keeps up is never behind it.
-        let floor: Option<Position> = match self.freshness.latest().view.usable {
+        let floor = match self.freshness.latest().view.usable {
             _ if self.shards.is_tripped(shard) => return None,
-            Usable::At(position) => Some(position),
-            Usable::ValuesOnly => None,
+            Usable::At(position) => position,
+            Usable::ValuesOf(lineage) => Position { lineage, sequence: 0 },
             Usable::Nothing => return None,
         };
+        let floor = self.overdue_backlog().unwrap_or(Some(floor))?;
         let (stamp, content) = read.await?;
-        let stamp = stamp.filter(|stamp| floor.is_none_or(|at| stamp.position.has_reached(at)));
+        let stamp = stamp.filter(|stamp| stamp.position.has_reached(floor));
         if stamp.is_none() {
             self.shards.request_visit();
         }
         Some((stamp?, content))
+    }
+
+    /// A backlog that already stands keeps its age.
+    pub(super) fn note_backlog(&self, up_to: Option<Position>) {
+        let since = self.backlog.load().as_ref().map_or_else(Instant::now, |backlog| backlog.since);
+        self.backlog.store(Some(Arc::new(Backlog { up_to, since })));
+    }
+
+    /// Where a backlog ends that has stood for too long.
+    fn overdue_backlog(&self) -> Option<Option<Position>> {
+        let backlog = self.backlog.load();
+        let backlog = backlog.as_ref()?;
+        (backlog.since.elapsed() >= LONGEST_BEHIND).then_some(backlog.up_to)
     }
 
     fn interpret<V: Value>(
@@ -187,10 +218,12 @@ impl SyncedCache {
         let entry = content.as_deref().and_then(|bytes| entry::decode(bytes, generation, key));
         let slot = |content| Slot { key: key.clone(), stamp, content };
         match entry {
-            Some(Entry::Value(value)) => {
-                let value = Arc::new(value);
+            Some(Entry::Value { json, is_brief }) => {
+                let Ok(value) = serde_json::from_slice(json).map(Arc::new) else {
+                    return Seen::Miss(slot(content));
+                };
                 if let Some(local) = &self.local {
-                    local.fill(key, stamp, &value, content.map_or(0, |json| json.len()));
+                    local.fill(key, stamp, &value, json.len(), is_brief);
                 }
                 Seen::Value(value)
             }
@@ -199,13 +232,6 @@ impl SyncedCache {
             Some(Entry::OverdueLease) => {
                 let (key, token) = (key.clone(), content.unwrap_or_default());
                 Seen::Overdue(Lease { key, generation, token, is_overdue: true })
-            }
-            Some(Entry::Undecodable) => {
-                self.warn_of::<V>(
-                    "a cached value does not decode. Fix: see that its type survives JSON, and \
-                     change the prefix when that type changes",
-                );
-                Seen::Miss(slot(content))
             }
             None => Seen::Miss(slot(content)),
         }
@@ -231,9 +257,9 @@ impl SyncedCache {
         }
     }
 
-    pub(super) fn warn_of<V>(&self, problem: &str) {
+    pub(crate) fn warn(&self, problem: impl std::fmt::Display) {
         if self.misfit_log.allows() {
-            tracing::warn!(guard = self.guard, value = type_name::<V>(), "{problem}");
+            tracing::warn!(guard = self.guard, "{problem}");
         }
     }
 
@@ -260,8 +286,16 @@ impl SyncedCache {
 
     pub(crate) fn state(&self) -> (CacheState, Option<String>) {
         let evidence = self.freshness.latest();
+        if self.overdue_backlog().is_some() && evidence.view.cause.is_none() {
+            let cause = "many keys have changed, and the cache is bypassed until they are deleted";
+            return (CacheState::Lagging, Some(cause.into()));
+        }
+        // A poll that nobody waits for is never overdue, however long it hangs.
+        let Pace { idle_poll, deadline, .. } = self.freshness.pace;
+        let is_on_time =
+            evidence.was_polled_within(idle_poll + deadline + LONGEST_BEHIND, Instant::now());
         let state = match evidence.view.state {
-            CacheState::Synced if evidence.is_overdue() => CacheState::Lagging,
+            CacheState::Synced if evidence.is_overdue() || !is_on_time => CacheState::Lagging,
             state => state,
         };
         (state, evidence.view.cause.as_ref().map(ToString::to_string))

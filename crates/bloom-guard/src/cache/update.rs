@@ -2,7 +2,7 @@
 
 use std::iter;
 
-use super::key::MAX_KEY_BYTES;
+use super::{key::MAX_KEY_BYTES, marks::Change};
 use crate::{
     Error,
     key::KeyFormat,
@@ -22,22 +22,33 @@ pub(super) struct Update {
     pub changes: Option<(Position, KeyList)>,
 }
 
-/// Millions of keys in two allocations.
+/// Millions of keys in three allocations.
 #[derive(Default)]
 pub(super) struct KeyList {
     text: String,
     ends: Vec<u32>,
+    changes: Vec<Change>,
 }
 
 impl KeyList {
     /// `false` if the list is full.
-    fn push(&mut self, key: &str) -> bool {
+    fn push(&mut self, key: &str, change: Change) -> bool {
         let has_room = self.text.len() < MAX_BYTES;
         if has_room && key.len() <= MAX_KEY_BYTES {
             self.text += key;
             self.ends.push(self.text.len() as u32);
+            self.changes.push(change);
         }
         has_room
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.ends.len()
+    }
+
+    pub(super) fn with(&self, wanted: Change) -> impl Iterator<Item = &str> {
+        let all = self.iter().zip(&self.changes);
+        all.filter(move |(_, change)| **change == wanted).map(|(key, _)| key)
     }
 
     pub(super) fn iter(&self) -> impl Iterator<Item = &str> {
@@ -56,8 +67,9 @@ impl Update {
     ) -> Result<Result<Self, Lost>, Error> {
         let (mut keys, mut are_all_known) = (KeyList::default(), true);
         let mut collect = |op: Op, key: &str| {
-            are_all_known &=
-                op != Op::Truncate && format.folded_stored(key).is_ok_and(|key| keys.push(&key))
+            let change = if op == Op::Delete { Change::Delete } else { Change::Write };
+            are_all_known &= op != Op::Truncate
+                && format.folded_stored(key).is_ok_and(|key| keys.push(&key, change));
         };
         Ok(match subscription.next(since, limit, &mut collect).await? {
             (Polled::UpTo(to), time) => {

@@ -15,19 +15,27 @@ pub(crate) struct CacheView {
 pub(crate) enum Usable {
     /// Those of a shard that has reached this position. Nothing had changed past it.
     At(Position),
-    /// Any value, but no placeholder: the log does not answer.
-    ValuesOnly,
+    /// Any value of this lineage, but no placeholder: the log does not answer.
+    ValuesOf(u64),
     Nothing,
 }
 
 impl CacheView {
-    /// From the position of the log's last change, and from what is wrong with the store.
-    pub(crate) fn new(log: Result<Position, Error>, store_error: Option<Error>) -> Self {
+    /// From the position of the log's last change, and from what is wrong with the store. The lineage
+    /// is the last that was known.
+    pub(crate) fn new(
+        log: Result<Position, Error>,
+        lineage: Option<u64>,
+        store_error: Option<Error>,
+    ) -> Self {
         let (usable, state, cause) = match (log, store_error) {
             (Err(error), _) if error.is_setup() => {
                 (Usable::Nothing, CacheState::Bypassed, Some(error))
             }
-            (Err(error), _) => (Usable::ValuesOnly, CacheState::Lagging, Some(error)),
+            (Err(error), _) => {
+                let usable = lineage.map_or(Usable::Nothing, Usable::ValuesOf);
+                (usable, CacheState::Lagging, Some(error))
+            }
             (Ok(position), None) => (Usable::At(position), CacheState::Synced, None),
             (Ok(position), error) => (Usable::At(position), CacheState::Down, error),
         };

@@ -7,7 +7,7 @@ use futures_util::future::join_all;
 use tokio::time::{Instant, sleep};
 
 use super::{
-    entry,
+    marks::{self, Change, MarkBudget},
     shards::Shards,
     store::{Generation, Shard, Stamp, Swap},
     update::Update,
@@ -16,14 +16,44 @@ use crate::{Error, source::Cursor, timing::Backoff};
 
 /// No key with NUL is cached, so this is no entry's name.
 const CLAIM_KEY: &str = "\0catch-up";
-/// Another replica takes over after this long.
-const CLAIM_LIFETIME: Duration = Duration::from_secs(15);
+/// Its holder renews it. If that one dies, another replica takes over after this long.
+const CLAIM_LIFETIME: Duration = Duration::from_secs(2);
 
 /// The right to delete a large batch. Fifty replicas that each did so would stall the store.
 pub(super) struct BacklogClaim {
+    shards: Arc<Shards>,
     shard: Shard,
     generation: Generation,
     token: Vec<u8>,
+}
+
+impl BacklogClaim {
+    /// Runs `work` while it keeps the claim, and then gives the claim up.
+    pub(super) async fn hold_for<T>(self, work: impl Future<Output = T>) -> T {
+        let renew = async {
+            loop {
+                sleep(CLAIM_LIFETIME / 4).await;
+                self.swap(Some(&self.token), Some(&self.token)).await.ok();
+            }
+        };
+        let done = tokio::select! { done = work => done, never = renew => never };
+        self.swap(Some(&self.token), None).await.ok();
+        done
+    }
+
+    async fn swap(&self, expected: Option<&[u8]>, new: Option<&[u8]>) -> Result<Vec<bool>, Error> {
+        let new = new.map(|token| (token, CLAIM_LIFETIME));
+        let swap = [Swap { generation: self.generation, key: CLAIM_KEY, expected, new }];
+        self.shards.for_upkeep(self.shards.store.swap(self.shard, &swap)).await
+    }
+}
+
+/// Which marks go before a deletion.
+#[derive(Clone, Copy, PartialEq)]
+enum Marking {
+    Off,
+    EachKey,
+    WholeShard,
 }
 
 /// Where a shard stands.
@@ -47,16 +77,25 @@ pub(super) struct Writer {
     error: Option<Error>,
     retry_at: Instant,
     backoff: Backoff,
+    /// `None` if the loader does not lag, and so needs no marks.
+    marks: Option<MarkBudget>,
+    /// A row that is deleted from a joined table can make a value appear.
+    has_joins: bool,
 }
 
 impl Writer {
     /// Fails if the store refuses the connection for good, as for a wrong password.
-    pub(super) async fn connect(shards: Arc<Shards>) -> Result<Self, Error> {
+    pub(super) async fn connect(
+        shards: Arc<Shards>,
+        leaves_marks: bool,
+        has_joins: bool,
+    ) -> Result<Self, Error> {
         let error = shards.for_upkeep(shards.store.connect()).await.err();
         error.clone().map_or(Ok(()), Error::unless_outage)?;
         let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(1));
         let retry_at = Instant::now() + error.as_ref().map_or(Duration::ZERO, |_| backoff.next());
-        Ok(Self { shards, error, retry_at, backoff })
+        let marks = leaves_marks.then(MarkBudget::new);
+        Ok(Self { shards, error, retry_at, backoff, marks, has_joins })
     }
 
     /// What is wrong, while a shard is tripped.
@@ -103,7 +142,13 @@ impl Writer {
 
     /// Deletes the update's keys where they are all that a shard lacks, and otherwise everything.
     pub(super) async fn apply(&mut self, heads: &[Head], update: &Update) {
-        let writes = heads.iter().map(|head| write(&self.shards, head, update));
+        let count = update.changes.as_ref().map_or(0, |(_, keys)| keys.len());
+        let marking = match self.marks.as_mut().map(|budget| budget.spend(count)) {
+            None => Marking::Off,
+            Some(true) => Marking::EachKey,
+            Some(false) => Marking::WholeShard,
+        };
+        let writes = heads.iter().map(|head| self.write(head, update, marking));
         for (head, result) in heads.iter().zip(join_all(writes).await) {
             match result {
                 Ok(()) => self.shards.set_tripped(head.shard, false),
@@ -115,14 +160,12 @@ impl Writer {
     /// Waits for the claim, or returns `None` once whoever had it has moved the shard.
     pub(super) async fn claim_backlog(&self, head: &Head) -> Option<BacklogClaim> {
         let (shards, shard, generation) = (&self.shards, head.shard, head.stamp?.generation);
-        let token = entry::lease(generation);
+        let token = rand::random::<u128>().to_string().into_bytes();
+        let claim = BacklogClaim { shards: shards.clone(), shard, generation, token };
         loop {
-            let new = Some((&*token, CLAIM_LIFETIME));
-            let claim = [Swap { generation, key: CLAIM_KEY, expected: None, new }];
-            let claimed = shards.for_upkeep(shards.store.swap(shard, &claim)).await;
             // A store that is full takes no claim, but it still takes deletions.
-            if claimed != Ok(vec![false]) {
-                return Some(BacklogClaim { shard, generation, token });
+            if claim.swap(None, Some(&claim.token)).await != Ok(vec![false]) {
+                return Some(claim);
             }
             sleep(Duration::from_millis(50)).await;
             let (stamp, _) = shards.for_upkeep(shards.store.head(shard)).await.ok()?;
@@ -132,9 +175,36 @@ impl Writer {
         }
     }
 
-    pub(super) async fn release(&self, BacklogClaim { shard, generation, token }: BacklogClaim) {
-        let release = [Swap { generation, key: CLAIM_KEY, expected: Some(&token), new: None }];
-        self.shards.for_upkeep(self.shards.store.swap(shard, &release)).await.ok();
+    async fn write(&self, head: &Head, update: &Update, marking: Marking) -> Result<(), Error> {
+        let (shards, shard) = (&*self.shards, head.shard);
+        let (Some(stamp), Some((_, changed)), true) =
+            (head.stamp, &update.changes, head.is_served_by(update))
+        else {
+            if marking != Marking::Off {
+                marks::leave(shards, shard, Change::Unknown, None).await?;
+            }
+            let seen = head.stamp.map(|stamp| stamp.generation);
+            return shards.for_upkeep(shards.store.reset(shard, seen, &update.to)).await;
+        };
+        // Another replica may have deleted these already.
+        let is_done = stamp.position.has_reached(update.to.position());
+        let is_due = |key: &&str| !is_done && shards.of(key) == shard;
+        let keys: Vec<&str> = changed.iter().filter(is_due).collect();
+        match marking {
+            Marking::EachKey => {
+                // A key with both kinds of change ends up with the second mark.
+                for change in [Change::Delete, Change::Write] {
+                    let keys: Vec<_> = changed.with(change).filter(is_due).collect();
+                    let change = if self.has_joins { Change::Write } else { change };
+                    marks::leave(shards, shard, change, Some(&keys)).await?;
+                }
+            }
+            Marking::WholeShard if !keys.is_empty() => {
+                marks::leave(shards, shard, Change::Write, None).await?;
+            }
+            Marking::WholeShard | Marking::Off => {}
+        }
+        shards.for_deleting(keys.len(), shards.store.advance(shard, stamp, &update.to, &keys)).await
     }
 
     /// Puts shards to use as they are.
@@ -157,21 +227,4 @@ async fn read_head(shards: &Shards, shard: Shard) -> Result<Head, Error> {
         shards.for_request(shard, shards.store.advance(shard, stamp, cursor, &[])).await?;
     }
     Ok(Head { shard, stamp, cursor })
-}
-
-async fn write(shards: &Shards, head: &Head, update: &Update) -> Result<(), Error> {
-    match (head.stamp, &update.changes) {
-        (Some(stamp), Some((_, keys))) if head.is_served_by(update) => {
-            // Another replica has deleted these already.
-            let is_done = stamp.position.has_reached(update.to.position());
-            let is_due = |key: &&str| !is_done && shards.of(key) == head.shard;
-            let keys: Vec<&str> = keys.iter().filter(is_due).collect();
-            let advance = shards.store.advance(head.shard, stamp, &update.to, &keys);
-            shards.for_deleting(keys.len(), advance).await
-        }
-        _ => {
-            let seen = head.stamp.map(|stamp| stamp.generation);
-            shards.for_upkeep(shards.store.reset(head.shard, seen, &update.to)).await
-        }
-    }
 }

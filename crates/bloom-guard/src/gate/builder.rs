@@ -59,25 +59,22 @@ impl<K: RowKey> GateBuilder<K> {
         self
     }
 
-    /// Which kind of set holds the keys. The default is [`KeySet::Auto`], or [`KeySet::Bloom`] once
-    /// you set `false_positive_rate`, `min_capacity` or `max_filter_bytes`.
+    /// Which kind of set holds the keys. The default is [`KeySet::Auto`].
     pub fn key_set(mut self, key_set: KeySet) -> Self {
-        self.settings.key_set = Some(key_set);
+        self.settings.key_set = key_set;
         self
     }
 
-    /// The share of absent keys that a full filter lets pass. The default is 0.001.
+    /// The share of absent keys that a full Bloom filter lets pass. The default is 0.001.
     pub fn false_positive_rate(mut self, rate: f64) -> Self {
         self.settings.rate = rate;
-        self.settings.has_bloom_options = true;
         self
     }
 
-    /// The fewest keys that a filter is sized for. The default is 10,000; larger tables get 1.5
+    /// The fewest keys that a Bloom filter is sized for. The default is 10,000; larger tables get 1.5
     /// times their rows.
     pub fn min_capacity(mut self, keys: u64) -> Self {
         self.settings.min_capacity = keys;
-        self.settings.has_bloom_options = true;
         self
     }
 
@@ -86,7 +83,6 @@ impl<K: RowKey> GateBuilder<K> {
     /// its bitmap.
     pub fn max_filter_bytes(mut self, bytes: u64) -> Self {
         self.settings.max_filter_bytes = bytes;
-        self.settings.has_bloom_options = true;
         self
     }
 
@@ -165,7 +161,8 @@ impl<K: RowKey> GateBuilder<K> {
         let Self { table, validator, settings } = self;
         let (shared, controls, warnings, tasks) =
             start_tasks(table, KeyKinds::of::<K>(), settings).await?;
-        Ok(Gate(Arc::new(Inner { shared, controls, validator, warnings, tasks })))
+        let caches = Default::default();
+        Ok(Gate(Arc::new(Inner { shared, controls, validator, warnings, caches, tasks })))
     }
 }
 
@@ -192,6 +189,7 @@ async fn start_tasks(
     let shared = Arc::new(Shared {
         freshness: Freshness::new(settings.pace, GateView::default(), following.demand().clone()),
         rebuild_requested: Notify::new(),
+        restarts: Default::default(),
         disk: Arc::default(),
         format: KeyFormat { kinds, fold: table.fold.clone() },
         table,

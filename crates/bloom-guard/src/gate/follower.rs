@@ -36,7 +36,7 @@ impl GateFollower {
 
     pub(super) async fn run(self) {
         let shared = self.shared.clone();
-        shared.freshness.follow(&shared.settings.name, self).await;
+        shared.freshness.follow(&shared.settings.name, &shared.restarts, self).await;
     }
 
     /// Nobody sees a new filter before the poll that follows, in the same step.
@@ -104,6 +104,12 @@ impl Follower for GateFollower {
             }
         }
         (self.view.clone(), polled_at)
+    }
+
+    /// A filter's cursor moves only at the end of a poll, so the filter is still good.
+    fn start_over(&mut self, cause: Error) -> GateView {
+        self.enter(Condition::Failing(cause));
+        self.view.clone()
     }
 }
 

@@ -1,18 +1,24 @@
 //! The gate that users hold, and its decision on a key.
 
-use std::{fmt, sync::Arc};
+use std::{
+    fmt,
+    sync::{Arc, Mutex, Weak},
+};
 
+use futures_util::future::{BoxFuture, join_all};
 use tokio::time::Instant;
 
 use super::{decision::Decision, report, shared::Shared, snapshot, view::GateView};
 use crate::{
     Error, Mode, Outcome, RowKey, Status,
+    cache::{CacheKey, SyncedCache},
     controls::Controls,
     freshness::{Evidence, Pace},
     key::{KeyFormat, PackedKeys},
     limit::HeldToDeadline,
+    restarts::Restarts,
     source::{Interest, Needs, Subscription, Table},
-    sync::Tasks,
+    sync::{Tasks, lock},
 };
 
 pub(super) type Validator<K> = Box<dyn Fn(&K) -> bool + Send + Sync>;
@@ -42,6 +48,8 @@ pub(super) struct Inner<K> {
     pub validator: Option<Validator<K>>,
     /// What was logged at the start.
     pub warnings: Vec<String>,
+    /// Those of its read-throughs.
+    pub caches: Mutex<Vec<Weak<SyncedCache>>>,
     pub tasks: Tasks,
 }
 
@@ -159,6 +167,37 @@ impl<K: RowKey> Gate<K> {
 
     pub(crate) fn format(&self) -> &KeyFormat {
         &self.0.shared.format
+    }
+
+    pub(crate) fn restarts(&self) -> &Restarts {
+        &self.0.shared.restarts
+    }
+
+    pub(crate) fn add_cache(&self, cache: &Arc<SyncedCache>) {
+        let mut caches = lock(&self.0.caches);
+        caches.retain(|cache| cache.strong_count() > 0);
+        caches.push(Arc::downgrade(cache));
+    }
+
+    /// What to await after a write, so that the next read sees it. `None` if nothing is cached.
+    pub(crate) fn after_write(&self, key: Option<&K>) -> Option<BoxFuture<'static, ()>> {
+        let caches: Vec<_> = lock(&self.0.caches).iter().filter_map(Weak::upgrade).collect();
+        if caches.is_empty() {
+            return None;
+        }
+        let (gate, key) = (self.clone(), key.cloned());
+        Some(Box::pin(async move {
+            let catch_up = |cache: Arc<SyncedCache>| {
+                let key = key.clone();
+                async move {
+                    // The log tells of every row that was written. Without it, one is known.
+                    if let (false, Some(key)) = (cache.wait_until_current().await, key) {
+                        cache.evict(&CacheKey::new(&key, &cache.format)).await;
+                    }
+                }
+            };
+            tokio::join!(gate.wait_until_current(), join_all(caches.into_iter().map(catch_up)));
+        }))
     }
 
     /// A checked subscription to all changes of the table's rows, for a cache.

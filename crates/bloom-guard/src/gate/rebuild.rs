@@ -19,15 +19,21 @@ use super::{
     shared::Shared,
     snapshot,
     tracked::{History, TrackedSet},
+    view::Condition,
 };
 use crate::{
     Error, ErrorKind,
     controls::Controls,
-    source::{Lost, Scanner, Subscription},
+    source::{Lost, Polled, Scanner, Subscription},
     timing::{Backoff, Throttle, jitter},
 };
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(50);
+/// After scans that fail, the database is left alone for up to this many times their length.
+const MAX_PAUSE_FACTOR: u32 = 10;
+/// How long the log must be free of writes that keep costing the filter, before the next scan.
+const FIRST_CALM: Duration = Duration::from_secs(1);
+const LONGEST_CALM: Duration = Duration::from_secs(60);
 
 pub(super) struct Rebuilder {
     shared: Arc<Shared>,
@@ -40,6 +46,8 @@ pub(super) struct Rebuilder {
     scan_began: Option<Instant>,
     policy: RebuildPolicy,
     may_resume: bool,
+    /// When such a write last cost a filter, and the calm that the next loss calls for.
+    last_loss: Option<(Instant, Duration)>,
     failure_log: Throttle,
 }
 
@@ -56,6 +64,7 @@ impl Rebuilder {
             failure_log: Throttle::default(),
             policy: RebuildPolicy::default(),
             scan_began: None,
+            last_loss: None,
             shared,
             controls,
             subscription,
@@ -66,6 +75,10 @@ impl Rebuilder {
     pub(super) async fn run(mut self) {
         loop {
             let reason = self.next_reason().await;
+            let condition = self.shared.freshness.latest().view.condition.clone();
+            if let Condition::Rebuilding(lost) = condition {
+                self.wait_for_calm(lost).await;
+            }
             let filter = self.build_until_it_works(reason).await;
             let was_scanned = !filter.from_snapshot;
             let builds = self.shared.freshness.latest().view.builds;
@@ -75,6 +88,25 @@ impl Rebuilder {
                 snapshot::save(&self.shared).await;
             }
         }
+    }
+
+    /// A scan is in vain while writes keep coming that the log can't tell of.
+    async fn wait_for_calm(&mut self, lost: Lost) {
+        if !lost.may_recur() {
+            return;
+        }
+        let recent = self.last_loss.filter(|(at, _)| at.elapsed() < LONGEST_CALM);
+        let calm = recent.map_or(Duration::ZERO, |(_, calm)| calm);
+        while !calm.is_zero() && self.is_lost_within(calm).await {}
+        self.last_loss = Some((Instant::now(), (calm * 2).clamp(FIRST_CALM, LONGEST_CALM)));
+    }
+
+    async fn is_lost_within(&mut self, time: Duration) -> bool {
+        let Ok((cursor, _)) = self.subscription.head().await else { return false };
+        sleep(time).await;
+        self.subscription.demand().ask_urgently();
+        let polled = self.subscription.next(&cursor, u32::MAX.into(), &mut |_, _| {}).await;
+        matches!(polled, Ok((Polled::Lost(lost), _)) if lost.may_recur())
     }
 
     async fn next_reason(&mut self) -> &'static str {
@@ -106,10 +138,11 @@ impl Rebuilder {
         let (shared, controls) = (self.shared.clone(), self.controls.clone());
         let guard = controls.name();
         let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(3));
+        let mut failures = 0;
         loop {
             let started = Instant::now();
             self.scan_began = None;
-            match self.build().await {
+            match shared.restarts.catch("the task that builds", self.build()).await.flatten() {
                 Ok(filter) => {
                     let status = filter.status(&shared.settings);
                     let (keys, bytes, took) = (status.keys, status.bytes, started.elapsed());
@@ -133,7 +166,8 @@ impl Rebuilder {
                     controls.telemetry.built("failed");
                     // The longer an attempt kept the database busy, the longer it is left alone.
                     let busy = self.scan_began.take().map_or(Duration::ZERO, |at| at.elapsed());
-                    let pause = backoff.next().max(busy);
+                    failures = MAX_PAUSE_FACTOR.min(failures + u32::from(!busy.is_zero()));
+                    let pause = backoff.next().max(busy * failures);
                     self.hand_over(Err(error)).await;
                     sleep(pause).await;
                 }
@@ -158,10 +192,16 @@ impl Rebuilder {
         // Catching up here keeps the follower's first poll short, so that no request waits for it.
         self.subscription.demand().ask_urgently();
         match filter.apply_next_poll(&mut *self.subscription, &self.shared.format).await {
+            // The follower is going to find the same, and report it as the gate's state.
+            Ok(Err(lost)) if lost.may_recur() && !self.has_filter() => Ok(filter),
             Ok(Err(lost)) => Err(Error::unavailable(format!("during the build, {lost}"))),
             // The scan is still good, and the follower will poll again.
             Ok(Ok(_)) | Err(_) => Ok(filter),
         }
+    }
+
+    fn has_filter(&self) -> bool {
+        self.shared.freshness.latest().view.followed().is_some()
     }
 
     async fn scan(&mut self) -> Result<TrackedSet, Error> {

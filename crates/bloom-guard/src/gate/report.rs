@@ -26,6 +26,7 @@ pub(super) fn status(shared: &Shared, controls: &Controls) -> Status {
         observed_false_positive_rate: telemetry.observed_rate(),
         builds: view.builds,
         build_error: view.build_error.as_ref().map(ToString::to_string),
+        restarts: shared.restarts.count() + shared.table.restarts.count(),
         cache: None,
         cache_cause: None,
         local_cache_bytes: None,

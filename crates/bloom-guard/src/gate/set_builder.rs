@@ -42,7 +42,7 @@ impl<'a> SetBuilder<'a> {
         kinds: KeyKinds,
         size: ScanSize,
     ) -> Result<Self, SizeError> {
-        let is_bloom = settings.key_set() == KeySet::Bloom || kinds.as_one() != KeyKind::Integer;
+        let is_bloom = settings.key_set == KeySet::Bloom || kinds.as_one() != KeyKind::Integer;
         let filter = is_bloom.then(|| settings.new_filter(size.rows)).transpose()?;
         let (waiting, batch) = Default::default();
         Ok(Self { settings, size, bitmap: None, waiting, filter, batch, outliers: 0, pushed: 0 })
@@ -73,7 +73,7 @@ impl<'a> SetBuilder<'a> {
             if self.bitmap.is_none() {
                 self.place_bitmap()?;
             }
-            if self.settings.key_set() == KeySet::Auto && !self.is_dense()? {
+            if self.settings.key_set == KeySet::Auto && !self.is_dense()? {
                 self.start_filter()?;
             }
         }
@@ -125,7 +125,7 @@ impl<'a> SetBuilder<'a> {
         let mut filter = self.settings.new_filter(self.rows())?;
         self.outliers = self.waiting.len() as u64;
         filter.extend(mem::take(&mut self.waiting).into_iter().map(i64::to_be_bytes));
-        if let Some(bitmap) = self.bitmap.take_if(|_| self.settings.key_set() == KeySet::Auto) {
+        if let Some(bitmap) = self.bitmap.take_if(|_| self.settings.key_set == KeySet::Auto) {
             filter.extend(bitmap.ids().map(i64::to_be_bytes));
         }
         self.filter = Some(filter);
@@ -152,7 +152,7 @@ mod tests {
     use crate::seeded;
 
     fn fill(key_set: KeySet, ids: &[i64]) -> Set {
-        let settings = Settings { key_set: Some(key_set), rate: 1e-9, ..Settings::new("items") };
+        let settings = Settings { key_set, rate: 1e-9, ..Settings::new("items") };
         let size = ScanSize { rows: ids.len() as u64, passes: 1 };
         let mut builder = SetBuilder::new(&settings, KeyKinds::of::<i64>(), size).unwrap();
         ids.iter().try_for_each(|id| builder.push(&id.to_be_bytes())).unwrap();

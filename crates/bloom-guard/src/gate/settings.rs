@@ -16,9 +16,7 @@ pub(super) struct Settings {
     pub name: String,
     pub mode: Mode,
     pub pace: Pace,
-    pub key_set: Option<KeySet>,
-    /// Whether the user has set any of the three below.
-    pub has_bloom_options: bool,
+    pub key_set: KeySet,
     pub rate: f64,
     pub min_capacity: u64,
     pub max_filter_bytes: u64,
@@ -41,8 +39,7 @@ impl Settings {
                 idle_poll: Duration::from_millis(100),
                 deadline: Duration::from_millis(250),
             },
-            key_set: None,
-            has_bloom_options: false,
+            key_set: KeySet::Auto,
             rate: 0.001,
             min_capacity: 10_000,
             max_filter_bytes: 1 << 30,
@@ -53,10 +50,6 @@ impl Settings {
             max_queued: 1024,
             lookup_deadline: Duration::from_secs(2),
         }
-    }
-
-    pub(super) fn key_set(&self) -> KeySet {
-        self.key_set.unwrap_or(if self.has_bloom_options { KeySet::Bloom } else { KeySet::Auto })
     }
 
     /// The size of a new filter for so many keys, before the memory cap.
@@ -70,7 +63,7 @@ impl Settings {
     }
 
     pub(super) fn validate(&self, kinds: KeyKinds) -> Result<(), Error> {
-        if self.key_set() == KeySet::Exact && kinds.as_one() != KeyKind::Integer {
+        if self.key_set == KeySet::Exact && kinds.as_one() != KeyKind::Integer {
             return Err(Error::setup(format!(
                 "an exact set holds single integers, and this key is {kinds}. Fix: leave out `key_set`"
             )));

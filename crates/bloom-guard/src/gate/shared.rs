@@ -5,7 +5,7 @@ use std::sync::Arc;
 use tokio::sync::{Mutex, Notify};
 
 use super::{settings::Settings, view::GateView};
-use crate::{freshness::Freshness, key::KeyFormat, source::Table};
+use crate::{freshness::Freshness, key::KeyFormat, restarts::Restarts, source::Table};
 
 pub(super) struct Shared {
     pub table: Table,
@@ -13,6 +13,7 @@ pub(super) struct Shared {
     pub settings: Settings,
     pub freshness: Freshness<GateView>,
     pub rebuild_requested: Notify,
+    pub restarts: Restarts,
     /// Held while the snapshot is read or written.
     pub disk: Arc<Mutex<()>>,
 }

@@ -124,7 +124,7 @@ pub(super) async fn resume(
     // While the database is down, reading a large file at every retry would be in vain.
     subscription.check().await?;
     let max_bytes = shared.settings.max_filter_bytes;
-    let wanted = Wanted { owner: Owner::of(shared), key_set: shared.settings.key_set(), max_bytes };
+    let wanted = Wanted { owner: Owner::of(shared), key_set: shared.settings.key_set, max_bytes };
     let file = path.clone();
     let cause = match on_disk(shared, move || read(&file, &wanted)).await {
         Ok(mut filter) => match filter.apply_next_poll(subscription, &shared.format).await? {

@@ -53,7 +53,7 @@ fn no_layer(value: &str) -> Response {
     if LOG.allows() {
         tracing::error!("{message}");
     }
-    (StatusCode::INTERNAL_SERVER_ERROR, message).into_response()
+    StatusCode::INTERNAL_SERVER_ERROR.into_response()
 }
 
 /// What the layer found out about a request.

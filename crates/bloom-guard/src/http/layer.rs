@@ -1,6 +1,11 @@
-use std::{fmt, marker::PhantomData, sync::Arc};
+use std::{
+    any::{TypeId, type_name},
+    fmt,
+    marker::PhantomData,
+    sync::Arc,
+};
 
-use axum::{http::request::Parts, response::IntoResponse};
+use axum::{http::request::Parts, response::IntoResponse, routing::Route};
 use serde::de::DeserializeOwned;
 use tower::Layer;
 
@@ -29,6 +34,9 @@ use crate::{Error, RowKey};
 ///     .layer(BloomGuard::new(&orders).route("/orders/{id}"));
 /// # }
 /// ```
+///
+/// If the gate has a cache behind it, the response to a POST, PUT, PATCH or DELETE waits for one poll
+/// of the change log. So the next read sees what was written.
 ///
 /// A 404 from this layer and a 401 from a handler tell strangers which ids exist. If that matters,
 /// add the authentication layer after this one, so that it runs first.
@@ -238,10 +246,20 @@ fn assert_is_whole_key<K: RowKey>(params: &[&str]) {
     );
 }
 
-impl<K, S> Layer<S> for BloomGuard<K> {
+impl<K, S: 'static> Layer<S> for BloomGuard<K> {
     type Service = BloomGuardService<K, S>;
 
+    /// # Panics
+    ///
+    /// If it guards routes, and the router is of another axum than 0.8.
     fn layer(&self, inner: S) -> Self::Service {
+        let is_other_axum =
+            type_name::<S>() == type_name::<Route>() && TypeId::of::<S>() != TypeId::of::<Route>();
+        assert!(
+            !(is_other_axum && self.config.rules.needs_routes()),
+            "this router is of another axum, whose routes the guard can't see. \
+             Fix: use axum 0.8, or find the key with `key_from`",
+        );
         BloomGuardService::new(self.config.clone(), inner)
     }
 }

@@ -9,6 +9,7 @@ mod layer;
 mod responses;
 mod rules;
 mod service;
+mod writes;
 
 pub use self::{
     found::Found,

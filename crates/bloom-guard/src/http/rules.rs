@@ -48,6 +48,10 @@ impl<K> Rules<K> {
         self.rules.push(rule);
     }
 
+    pub(super) fn needs_routes(&self) -> bool {
+        self.rules.iter().any(|rule| !matches!(rule, Rule::Custom(_)))
+    }
+
     pub(super) fn locate(&self, guard: &str, parts: &mut Parts) -> Located<K> {
         let located = self.rules.iter().find_map(|rule| rule.locate(parts));
         if !self.settled.load(Relaxed) {
@@ -109,7 +113,7 @@ impl<K> Rule<K> {
             {
                 Some(format!(
                     "it sees no route for a path like {pattern:?}. Fix: add it with `Router::layer` \
-                     on the router that has the route, or use `key_from`"
+                     on the router that has the route, in axum 0.8, or use `key_from`"
                 ))
             }
             (Self::Param { param, .. }, Some(matched)) if param_names(matched).next().is_some() => {

@@ -17,6 +17,7 @@ use super::{
     guard::Attach,
     responses::Responses,
     rules::{Located, Rules},
+    writes::AfterWrite,
 };
 use crate::{Gate, RowKey, gate::Decision};
 
@@ -59,7 +60,9 @@ where
     fn call(&mut self, request: Request<B>) -> Self::Future {
         let config = &self.config;
         let (mut parts, body) = request.into_parts();
-        match config.rules.locate(config.gate.controls().name(), &mut parts) {
+        let located = config.rules.locate(config.gate.controls().name(), &mut parts);
+        let after_write = config.after_write(&mut parts, &located);
+        match located {
             Located::Key(key) if matches!(parts.method, Method::GET | Method::HEAD) => {
                 let checked = match config.gate.check_key(&key) {
                     Ok(checked) => checked,
@@ -86,11 +89,25 @@ where
             Located::Malformed => config.attach_key(&mut parts, None, None),
             Located::Elsewhere => {}
         }
-        ResponseFuture::inner(self.inner.call(Request::from_parts(parts, body)))
+        let response = self.inner.call(Request::from_parts(parts, body));
+        let Some(after_write) = after_write else { return ResponseFuture::inner(response) };
+        ResponseFuture::boxed(async move {
+            let response = response.await.map(IntoResponse::into_response);
+            after_write.run().await;
+            response
+        })
     }
 }
 
-impl<K> Config<K> {
+impl<K: RowKey> Config<K> {
+    fn after_write(&self, parts: &mut Parts, located: &Located<K>) -> Option<AfterWrite> {
+        if parts.method.is_safe() {
+            return None;
+        }
+        let key = if let Located::Key(key) = located { Some(key) } else { None };
+        AfterWrite::add(&mut parts.extensions, self.gate.after_write(key)?)
+    }
+
     fn attach_key(&self, parts: &mut Parts, key: Option<K>, decision: Option<Decision>) {
         if let Some(attach) = &self.attach {
             let responses = self.responses.clone();

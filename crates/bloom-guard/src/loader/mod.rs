@@ -4,6 +4,10 @@
 mod batch_query;
 #[cfg(feature = "postgres")]
 pub(crate) mod postgres;
+#[cfg(feature = "postgres")]
+mod row_check;
+
+use std::any::{TypeId, type_name};
 
 use futures_util::{FutureExt, TryFutureExt, future::BoxFuture};
 
@@ -12,8 +16,9 @@ use crate::{BoxError, Error};
 /// Reads the value for a key: a `PgLoader`, a `MemoryTable`, or your own
 /// `Fn(K) -> impl Future<Output = Result<Option<V>, E>>`. This trait is sealed.
 ///
-/// It must read the primary, since its `None` becomes a 404. Its result must depend on nothing but
-/// the key and the watched tables: not on the viewer, nor on the time.
+/// Its `None` becomes a 404, so it should read the primary. If it lags, what it gives for a key that has
+/// just changed is cached only for seconds. Its result must depend on nothing but the key and the
+/// watched tables: not on the viewer, nor on the time.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` can't load a `{V}` by a `{K}`",
     note = "pass `PgLoader::<YourRow>::new(pool, query)` with `YourRow: sqlx::FromRow`, or \
@@ -40,7 +45,25 @@ where
     Box::new(move |keys| load(keys).map_ok(rows).map_err(Into::into).boxed())
 }
 
+/// What tells one loader from another.
+pub(crate) enum LoaderIdentity {
+    /// This text says all that it does.
+    #[cfg_attr(not(feature = "postgres"), expect(dead_code, reason = "only `PgLoader` has one"))]
+    Query(String),
+    /// Its type's name and id, which mean the same only within one build of the program.
+    Code(String, TypeId),
+}
+
 pub(crate) trait Load<K, V>: Send + Sync + 'static {
+    fn identity(&self) -> LoaderIdentity {
+        LoaderIdentity::Code(type_name::<Self>().into(), TypeId::of::<Self>())
+    }
+
+    /// Whether it may read something that lacks the latest commits, such as a standby.
+    fn may_lag(&self) -> bool {
+        true
+    }
+
     fn load(&self, key: K) -> BoxFuture<'_, Row<V>>;
 
     /// `None` if this loader has no query for many keys.

@@ -11,7 +11,7 @@ use std::{
 use futures_util::future::BoxFuture;
 use sqlx::{
     Arguments, AssertSqlSafe, Connection, Executor, FromRow, PgConnection, PgPool, Postgres,
-    Row as _, SqlSafeStr, SqlStr, Type,
+    Row as _, SqlSafeStr, SqlStr, Statement, Type,
     pool::PoolConnection,
     postgres::{PgArguments, PgRow, PgTypeInfo},
 };
@@ -21,7 +21,7 @@ use tokio::{
 };
 use uuid::Uuid;
 
-use super::{Load, Loader, Row, Rows, batch_query};
+use super::{Load, Loader, LoaderIdentity, Row, Rows, batch_query, row_check};
 use crate::{
     BoxError, Error, RowKey,
     key::{ColumnType, Part},
@@ -37,6 +37,7 @@ const ON_PRIMARY_ONLY: &str = "LIMIT CASE WHEN pg_is_in_recovery() THEN -1";
 
 const NEGATIVE_LIMIT: &str = "2201W";
 const NOT_SUPPORTED: &str = "0A000";
+const NO_RIGHT: &str = "42501";
 const SYNTAX_ERROR: &str = "42601";
 /// Errors that one key's data or a function may cause, and those of a query that can't be nested.
 const FOR_SINGLE_LOADS: [&str; 8] = ["21", "22", "2F", "38", "39", "P0", "42", "0A"];
@@ -187,6 +188,15 @@ fn arrays<K: RowKey>(keys: &[K]) -> Result<PgArguments, BoxError> {
     Ok(arguments)
 }
 
+fn add_null(arguments: &mut PgArguments, column_type: ColumnType) -> Result<(), BoxError> {
+    match column_type {
+        ColumnType::I32 => arguments.add(None::<i32>),
+        ColumnType::I64 => arguments.add(None::<i64>),
+        ColumnType::Uuid => arguments.add(None::<Uuid>),
+        ColumnType::Text => arguments.add(None::<String>),
+    }
+}
+
 fn type_info(column_type: &ColumnType) -> PgTypeInfo {
     match column_type {
         ColumnType::I32 => <i32 as Type<Postgres>>::type_info(),
@@ -222,6 +232,16 @@ where
     K: RowKey,
     V: for<'r> FromRow<'r, PgRow> + Send + Unpin + 'static,
 {
+    fn identity(&self) -> LoaderIdentity {
+        let (pool, query) = (self.pool.connect_options(), &self.query.as_str()[self.mark.len()..]);
+        LoaderIdentity::Query(serde_json::json!([query, pool.get_options()]).to_string())
+    }
+
+    /// Its query fails on a standby.
+    fn may_lag(&self) -> bool {
+        false
+    }
+
     fn load(&self, key: K) -> BoxFuture<'_, Row<V>> {
         Box::pin(async move {
             let Some(arguments) = arguments(&key)? else { return Ok(None) };
@@ -244,14 +264,23 @@ where
                 return Err(reads_a_standby());
             }
             let key_type: Vec<_> = K::TYPES.iter().map(type_info).collect();
-            match connection.prepare_with(self.query.clone(), &key_type).await.map_err(Error::from)
-            {
-                Err(error) if error.is_setup() => Err(Error::setup(format!(
-                    "{error}. Fix: correct the loader's query, in which `$1` is the key"
-                ))
-                .caused_by(error)),
-                result => result.map(drop),
+            let statement = connection.prepare_with(self.query.clone(), &key_type).await;
+            let fix = "correct the loader's query, in which `$1` is the key";
+            let statement = statement.map_err(|error| Error::from(error).with_fix(fix))?;
+
+            // Rights are checked only when a query runs.
+            let mut no_key = PgArguments::default();
+            for column_type in K::TYPES {
+                add_null(&mut no_key, *column_type).map_err(sqlx::Error::Encode)?;
             }
+            let nothing = format!("SELECT FROM ({}\n) found LIMIT 0", self.query.as_str());
+            let tried = sqlx::query_with(AssertSqlSafe(nothing), no_key).execute(&mut *connection);
+            let tried = tried.await;
+            if sql_state(&tried).as_deref() == Some(NO_RIGHT) {
+                let fix = "GRANT SELECT on the loader's columns to its role";
+                tried.map_err(|error| Error::from(error).with_fix(fix))?;
+            }
+            row_check::check::<V>(&mut connection, statement.columns()).await
         })
     }
 }

@@ -158,7 +158,7 @@ where
         let answers = match Lookup::admit(&stages, self.share).await {
             Ok(lookup) => {
                 let loaded = lookup.load(self.keys, claim(&stages, self.places).await).await;
-                reply.send(loaded.answers.clone()).ok();
+                reply.send(loaded.answers()).ok();
                 loaded.store().await
             }
             Err(error) => vec![Err(error); self.leaders.len()],

@@ -11,11 +11,12 @@ use tokio::{
 use super::{
     flights::Flights,
     handle::{Inner, ReadThrough},
+    identity,
     lookup::Stages,
 };
 use crate::{
     BoxError, Cache, Error, Gate, Loader, RowKey,
-    cache::{CacheFollower, Lifetimes, LocalTier, Store, SyncedCache},
+    cache::{CacheFollower, Lifetimes, LocalTier, Store, SyncedCache, Upstream},
     controls::Controls,
     loader::{self, Load, LoadMany},
     sync::Tasks,
@@ -32,6 +33,7 @@ pub struct ReadThroughBuilder<K, V> {
     store: Box<dyn Store>,
     loader: Box<dyn Load<K, V>>,
     batch_loader: Option<Box<LoadMany<K, V>>>,
+    loader_version: Option<String>,
     value_ttl: Duration,
     placeholder_ttl: Duration,
     cache_deadline: Duration,
@@ -39,8 +41,8 @@ pub struct ReadThroughBuilder<K, V> {
 }
 
 impl<K: RowKey> Gate<K> {
-    /// Puts a cache and a loader behind this gate. Values are cached as JSON, so a field that
-    /// serde skips comes back from the cache as its default.
+    /// Puts a cache and a loader behind this gate. Every value goes through JSON, cached or not,
+    /// so a field that serde skips comes back as its default.
     ///
     /// Everyone who asks for a key gets the same value, so answers that depend on the viewer need
     /// a gate alone.
@@ -57,6 +59,7 @@ impl<K: RowKey> Gate<K> {
             store: Box::new(cache),
             loader: Box::new(loader),
             batch_loader: None,
+            loader_version: None,
             value_ttl: Duration::from_secs(3600),
             placeholder_ttl: Duration::from_secs(30),
             cache_deadline: Duration::from_millis(100),
@@ -65,7 +68,7 @@ impl<K: RowKey> Gate<K> {
     }
 }
 
-impl<K: RowKey, V: 'static> ReadThroughBuilder<K, V> {
+impl<K: RowKey, V: DeserializeOwned + 'static> ReadThroughBuilder<K, V> {
     /// Your own query for the keys of a [`get_many`](ReadThrough::get_many). It must give what the
     /// loader would for each key, in their order. Without it, a loader of your own is called for four
     /// keys at a time. A `PgLoader` needs none.
@@ -75,6 +78,16 @@ impl<K: RowKey, V: 'static> ReadThroughBuilder<K, V> {
         E: Into<BoxError> + 'static,
     {
         self.batch_loader = Some(loader::boxed_many(load));
+        self
+    }
+
+    /// Keeps a Redis cache warm through deploys, for a loader of your own.
+    ///
+    /// Nothing shows what a closure does, so by default only replicas of the same build share its
+    /// entries. With this, all that give the same `version` do. Pass your query's text, or anything
+    /// else that changes whenever the loader's answers do.
+    pub fn loader_version(mut self, version: &str) -> Self {
+        self.loader_version = Some(version.into());
         self
     }
 
@@ -116,6 +129,7 @@ impl<K: RowKey, V: 'static> ReadThroughBuilder<K, V> {
             store,
             loader,
             batch_loader,
+            loader_version,
             value_ttl,
             placeholder_ttl,
             cache_deadline,
@@ -142,13 +156,21 @@ impl<K: RowKey, V: 'static> ReadThroughBuilder<K, V> {
         let lifetimes = Lifetimes { value, placeholder: placeholder_ttl, lease };
         let (pace, demand) = (gate.pace(), subscription.demand().clone());
         let (name, format) = (controls.name(), gate.format().clone());
+        let identity = match store.is_shared() {
+            true => identity::of::<V>(&format, loader.identity(), loader_version.as_deref()).await,
+            false => String::new(),
+        };
         let cache = SyncedCache::new(name, format, store, cache_deadline, lifetimes, pace, demand);
-        let cache = Arc::new(cache.with_local_tier(local));
+        let cache = Arc::new(cache.with_local_tier(local).with_lagging_loader(loader.may_lag()));
+        let table = gate.table().clone();
+        let (address, has_joins) = (table.address.clone(), table.has_joins);
+        let upstream = Upstream { subscription, identity, address, has_joins };
+        let follower = CacheFollower::connect(cache.clone(), upstream).await?;
         let tasks = Tasks::default();
-        tasks.spawn(CacheFollower::connect(cache.clone(), subscription).await?.run());
+        tasks.spawn(follower.run(gate.restarts().clone()));
         cache.first_sync().await.or_else(Error::unless_outage)?;
         tasks.spawn(report_metrics(controls.clone(), cache.clone()));
-        let table = gate.table().clone();
+        gate.add_cache(&cache);
         let (flights, refreshes) = (Flights::new(), Arc::new(Semaphore::new(MAX_REFRESHES)));
         let stages =
             Arc::new(Stages { cache, table, loader, batch_loader, controls, flights, refreshes });

@@ -107,7 +107,8 @@ where
         Ok(checks.into_iter().map(row).collect())
     }
 
-    /// Makes every write committed so far readable at once. Call it after your own update.
+    /// Makes every write committed so far readable at once. Call it after an update that no
+    /// [`BloomGuard`](crate::BloomGuard) layer saw, such as a background job's.
     ///
     /// It waits for one poll. With Redis it holds for all replicas, except for new rows under
     /// `max_staleness`, and for their local tiers. An error means that an older value may still be served for a while.
@@ -171,7 +172,7 @@ where
     }
 
     async fn ask_loader(&self, key: &K, share: Share) -> Answered<V> {
-        Lookup::admit(&self.0.stages, share).await?.load_one(key, None).await
+        Lookup::admit(&self.0.stages, share).await?.verbatim().load_one(key, None).await
     }
 }
 

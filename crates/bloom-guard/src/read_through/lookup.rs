@@ -1,8 +1,7 @@
 //! One query for one key or many, within the limit, and the filling of their entries.
 
-use std::sync::Arc;
+use std::{any::type_name, collections::HashSet, sync::Arc};
 
-use serde::Serialize;
 use tokio::{
     sync::Semaphore,
     task::{JoinError, JoinHandle},
@@ -13,7 +12,7 @@ use tracing::Instrument;
 use super::flights::Flights;
 use crate::{
     BoxError, Error, ErrorKind, Mode, Outcome, RowKey,
-    cache::{Ending, Lease, SyncedCache, Value},
+    cache::{CacheKey, Doubt, Ending, Lease, SyncedCache, Value},
     controls::Controls,
     limit::{Permit, Share},
     loader::{Load, LoadMany, Row},
@@ -81,19 +80,28 @@ pub(super) struct Lookup<K, V> {
     permit: Permit,
     deadline: Instant,
     share: Share,
+    /// Whether rows go through JSON, so that they are what a hit would give.
+    is_like_a_hit: bool,
 }
 
-/// What a query gave.
+/// What a query gave for one key.
 struct Queried<V> {
-    answers: Vec<Answered<V>>,
-    /// If not, a row may be older than a change that has already been deleted from the cache.
-    may_be_stored: bool,
+    answer: Answered<V>,
+    /// The row as the cache would hold it, if it can.
+    json: Option<Vec<u8>>,
+    /// `None` if the row may be older than a change that has already been deleted from the cache.
+    doubt: Option<Doubt>,
+}
+
+impl<V> Queried<V> {
+    fn failed(error: Error, count: usize) -> Vec<Self> {
+        (0..count).map(|_| Self { answer: Err(error.clone()), json: None, doubt: None }).collect()
+    }
 }
 
 /// Answers that are not in the cache yet.
 pub(super) struct Loaded<V> {
-    pub answers: Vec<Answered<V>>,
-    may_be_stored: bool,
+    rows: Vec<Queried<V>>,
     leases: Leases,
 }
 
@@ -114,7 +122,12 @@ where
         let limit = &stages.controls.limit;
         let deadline = Instant::now() + limit.deadline;
         let permit = limit.admit(share, deadline).await?;
-        Ok(Self { stages: stages.clone(), permit, deadline, share })
+        Ok(Self { stages: stages.clone(), permit, deadline, share, is_like_a_hit: true })
+    }
+
+    /// For a handler that may write the row back, and so needs the fields that serde skips too.
+    pub(super) fn verbatim(self) -> Self {
+        Self { is_like_a_hit: false, ..self }
     }
 
     pub(super) async fn load_one(self, key: &K, lease: Option<Lease>) -> Answered<V> {
@@ -125,21 +138,22 @@ where
     /// The query is a task that owns the permit. So a query that is given up on still counts until
     /// it ends, and a panic ends no more than that task.
     pub(super) async fn load(self, keys: Vec<K>, leases: Vec<Option<Lease>>) -> Loaded<V> {
-        let Self { stages, permit, deadline, share } = self;
+        let Self { stages, permit, deadline, share, is_like_a_hit } = self;
         // A flood past an open gate would fill the cache with placeholders that nobody asks for again.
         let keeps_absence = stages.uses_placeholders() && share == Share::Full;
         let for_leases = |leases| Leases { cache: stages.cache.clone(), leases, keeps_absence };
         let count = keys.len();
-        let leased = leases.iter().flatten().map(|lease| lease.spelling().to_owned()).collect();
-        let mut query = tokio::spawn(stages.clone().query(keys, leased, permit).in_current_span());
+        let leased = leases.iter().map(|lease| Some(lease.as_ref()?.key().clone())).collect();
+        let query = stages.clone().query(keys, leased, is_like_a_hit, permit);
+        let mut query = tokio::spawn(query.in_current_span());
         match timeout_at(deadline, &mut query).await {
             Ok(ended) => Loaded::new(ended, for_leases(leases)),
             Err(_) => {
                 tokio::spawn(
                     stages.clone().store_late(for_leases(leases), query).in_current_span(),
                 );
-                let answers = vec![Err(stages.timed_out()); count];
-                Loaded { answers, may_be_stored: false, leases: for_leases(vec![]) }
+                let rows = Queried::failed(stages.timed_out(), count);
+                Loaded { rows, leases: for_leases(vec![]) }
             }
         }
     }
@@ -153,17 +167,52 @@ where
     async fn query(
         self: Arc<Self>,
         keys: Vec<K>,
-        leased: Vec<String>,
+        leased: Vec<Option<CacheKey>>,
+        is_like_a_hit: bool,
         _permit: Permit,
-    ) -> Queried<V> {
-        let leased: Vec<_> = leased.iter().map(String::as_str).collect();
-        let may_be_stored = self.table.are_settled(&leased).await;
+    ) -> Vec<Queried<V>> {
+        let unsettled = self.unsettled(&leased).await;
         let sent_at = Instant::now();
-        let Ok(rows) = timeout(self.controls.limit.abandon_after(), self.rows(&keys)).await else {
-            return Queried { answers: vec![Err(self.timed_out()); keys.len()], may_be_stored };
+        let rows = timeout(self.controls.limit.abandon_after(), self.rows(&keys));
+        let (Ok(rows), doubts) = tokio::join!(rows, self.cache.doubts(&leased)) else {
+            return Queried::failed(self.timed_out(), keys.len());
         };
-        let answer = |row| Answer::loaded(row, sent_at);
-        Queried { answers: rows.into_iter().map(|row| row.map(answer)).collect(), may_be_stored }
+        let is_settled =
+            |key: &CacheKey| unsettled.as_ref().is_some_and(|all| !all.contains(key.name()));
+        let queried = rows.into_iter().zip(leased).zip(doubts).map(|((mut row, key), doubt)| {
+            let json = match &mut row {
+                Ok(Some(value)) if is_like_a_hit => self.pass_through_json(value),
+                _ => None,
+            };
+            let answer = row.map(|row| Answer::loaded(row, sent_at));
+            Queried { answer, json, doubt: doubt.filter(|_| key.as_ref().is_some_and(is_settled)) }
+        });
+        queried.collect()
+    }
+
+    /// The entries whose rows have a change that is logged, but can't be read yet. `None` if that
+    /// is not known.
+    async fn unsettled(&self, leased: &[Option<CacheKey>]) -> Option<HashSet<String>> {
+        let spellings: Vec<_> = leased.iter().flatten().map(|key| &*key.spelling).collect();
+        let stored = self.table.unsettled(&spellings).await?;
+        Some(stored.iter().map(|key| self.cache.format.folded(key).into_owned()).collect())
+    }
+
+    /// Makes a value what its JSON decodes as. One that does not survive that is left as it is, and
+    /// is never cached.
+    fn pass_through_json(&self, value: &mut V) -> Option<Vec<u8>> {
+        let passed = serde_json::to_vec(value).and_then(|json| {
+            *value = serde_json::from_slice(&json)?;
+            Ok(json)
+        });
+        let warn = |cause: &serde_json::Error| {
+            let (name, kind) = (type_name::<V>(), cause.classify());
+            self.cache.warn(format_args!(
+                "a value is not cached, since it does not decode from its own JSON ({kind:?} error). \
+                 Fix: see that `{name}` survives serde_json"
+            ));
+        };
+        passed.inspect_err(warn).ok()
     }
 
     /// One query for all keys. If that fails in a way that one of them may have caused, one for each.
@@ -199,7 +248,7 @@ where
     }
 
     /// Without this, a cache that is cold while the database is slow would never warm.
-    async fn store_late(self: Arc<Self>, mut leases: Leases, query: JoinHandle<Queried<V>>) {
+    async fn store_late(self: Arc<Self>, mut leases: Leases, query: JoinHandle<Vec<Queried<V>>>) {
         self.cache.make_overdue(&mut leases.leases, self.controls.limit.abandon_after()).await;
         Loaded::new(query.await, leases).store().await;
     }
@@ -209,36 +258,36 @@ where
     }
 }
 
-impl<V: Serialize> Loaded<V> {
-    fn new(ended: Result<Queried<V>, JoinError>, leases: Leases) -> Self {
-        let panicked = |cause| Queried {
-            answers: vec![Err(loader_failed(cause)); leases.leases.len()],
-            may_be_stored: false,
-        };
-        let Queried { answers, may_be_stored } = ended.unwrap_or_else(panicked);
-        Self { answers, may_be_stored, leases }
+impl<V> Loaded<V> {
+    fn new(ended: Result<Vec<Queried<V>>, JoinError>, leases: Leases) -> Self {
+        let panicked = |cause| Queried::failed(loader_failed(cause), leases.leases.len());
+        Self { rows: ended.unwrap_or_else(panicked), leases }
+    }
+
+    pub(super) fn answers(&self) -> Vec<Answered<V>> {
+        self.rows.iter().map(|row| row.answer.clone()).collect()
     }
 
     pub(super) async fn store(self) -> Vec<Answered<V>> {
-        let Self { mut answers, may_be_stored, leases: Leases { cache, leases, keeps_absence } } =
-            self;
-        let endings = answers.iter().map(|answer| match answer {
-            _ if !may_be_stored => Ending::Nothing,
-            Ok(Answer { row: Some(row), .. }) => Ending::Value(&**row),
-            Ok(_) if keeps_absence => Ending::Placeholder,
+        let Self { rows, leases: Leases { cache, leases, keeps_absence } } = self;
+        let endings = rows.iter().map(|row| match (&row.answer, &row.json, row.doubt) {
+            (_, Some(json), Some(doubt)) => Ending::Value(json, doubt),
+            (Ok(Answer { row: None, .. }), _, Some(doubt)) if keeps_absence => {
+                Ending::Placeholder(doubt)
+            }
             _ => Ending::Nothing,
         });
         let filled_at = Instant::now();
-        let stood = cache.end(&leases, endings.collect()).await;
-        for (answer, has_stood) in answers.iter_mut().zip(stood) {
+        let mut stood = cache.end(&leases, endings.collect()).await.into_iter();
+        let answers = rows.into_iter().map(|Queried { answer, doubt, .. }| {
             // If the lease stood, the value is as good as one read from the cache just now.
-            if let (Ok(Answer { row: Some(_), as_of, .. }), true) =
-                (answer, has_stood && may_be_stored)
-            {
-                *as_of = filled_at;
-            }
-        }
-        answers
+            let is_current = stood.next() == Some(true) && doubt.is_some();
+            answer.map(|answer| match answer.row {
+                Some(_) if is_current => Answer { as_of: filled_at, ..answer },
+                _ => answer,
+            })
+        });
+        answers.collect()
     }
 }
 

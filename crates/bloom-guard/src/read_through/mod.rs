@@ -5,6 +5,7 @@ mod builder;
 mod flight;
 mod flights;
 mod handle;
+mod identity;
 mod lookup;
 #[cfg(test)]
 mod tests;

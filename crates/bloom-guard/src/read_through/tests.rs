@@ -186,6 +186,27 @@ mod cache_follower {
     }
 
     #[tokio::test(start_paused = true)]
+    async fn a_poller_or_a_follower_that_panics_is_restarted_and_nothing_old_is_served_meanwhile() {
+        for is_the_poller in [true, false] {
+            let world = world();
+            let replica = primed(&world).await;
+            world.0.state().panics = is_the_poller;
+            world.1.state().panics = !is_the_poller;
+            world.0.write(1, Some("new"));
+            sleep(IDLE_POLL * 2).await;
+            let status = replica.status();
+            assert_eq!(status.cache(), Some(CacheState::Bypassed));
+            assert!(status.restarts() > 0 && status.cache_cause.unwrap().contains("told to panic"));
+            assert_eq!(read_both(&replica).await, ("new old".into(), 2));
+
+            world.0.state().panics = false;
+            sleep(Duration::from_secs(3)).await;
+            assert_eq!(read_both(&replica).await, ("new old".into(), 1));
+            assert_eq!(replica.gate().check(&9).await, crate::Verdict::Absent);
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
     async fn an_outage_of_the_log_leaves_the_values_and_a_broken_set_up_does_not() {
         let outcomes = [
             (Error::unavailable("down"), CacheState::Lagging, 0),

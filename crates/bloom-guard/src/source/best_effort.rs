@@ -49,6 +49,7 @@ type AllKeys<K> = dyn Fn() -> BoxStream<'static, Result<K, BoxError>> + Send + S
 #[derive(Clone)]
 pub struct BestEffortFeed<K> {
     name: Arc<str>,
+    id: u64,
     all_keys: Arc<AllKeys<K>>,
     ring: Arc<Mutex<Ring>>,
     pub(crate) fold: Fold,
@@ -82,6 +83,7 @@ impl<K: RowKey> BestEffortFeed<K> {
         let ring = Ring { recent: VecDeque::new(), capacity: 250_000, logged: 0, expected_keys: 0 };
         Self {
             name: name.into(),
+            id: rand::random(),
             all_keys: Arc::new(move || all_keys().map_err(Into::into).boxed()),
             ring: Arc::new(Mutex::new(ring)),
             fold: Fold::default(),
@@ -140,30 +142,35 @@ impl<K: RowKey> Database for BestEffortFeed<K> {
 #[async_trait]
 impl<K: RowKey> Connection for BestEffortFeed<K> {
     type Table = ();
-    type Checked = ();
+    /// The feed's id.
+    type Checked = u64;
 
-    async fn check(&mut self, (): &(), interest: Interest) -> Result<((), Vec<String>), Error> {
+    async fn check(&mut self, (): &(), interest: Interest) -> Result<(u64, Vec<String>), Error> {
         debug_assert_eq!(interest.kinds, KeyKinds::of::<K>());
         match interest.needs {
             Needs::Rows if !self.logs_updates => Err(Error::setup(
                 "a `BestEffortFeed` hears of no updates, so it can't keep a cache right. \
                  Fix: use the gate alone",
             )),
-            _ => Ok(((), Vec::new())),
+            _ => Ok((self.id, Vec::new())),
         }
     }
 
-    async fn head(&mut self, (): &(), _: Interest) -> Result<((), Cursor), Error> {
-        Ok(((), lock(&self.ring).head()))
+    fn origin(id: &u64) -> String {
+        id.to_string()
+    }
+
+    async fn head(&mut self, (): &(), _: Interest) -> Result<(u64, Cursor), Error> {
+        Ok((self.id, lock(&self.ring).head()))
     }
 
     async fn poll(
         &mut self,
-        reads: &[Read<'_, ()>],
+        reads: &[Read<'_, u64>],
         on_change: OnChange<'_>,
     ) -> Result<Vec<Polled>, Error> {
         let ring = lock(&self.ring);
-        let poll = |(index, Read { table: (), since, limit, .. }): (usize, &Read<'_, ()>)| {
+        let poll = |(index, Read { since, limit, .. }): (usize, &Read<'_, u64>)| {
             let unseen = ring.logged - since.sequence;
             match ring.recent.len().checked_sub(unseen as usize) {
                 Some(first) if unseen <= *limit => {

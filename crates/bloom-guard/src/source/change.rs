@@ -67,6 +67,19 @@ pub(crate) enum Lost {
     )]
     #[cfg(feature = "mysql")]
     Unreadable,
+    #[error("a row of more than 16 MiB was written")]
+    #[cfg(feature = "mysql")]
+    TooLarge,
     #[error("the guard's fold panicked on a stored key. Fix: make it take any text")]
     Fold,
+}
+
+impl Lost {
+    /// Whether an ordinary write can cause it, so that it may come again at any moment.
+    pub(crate) fn may_recur(self) -> bool {
+        #[cfg(feature = "mysql")]
+        return matches!(self, Self::Statement | Self::Unreadable | Self::TooLarge);
+        #[cfg(not(feature = "mysql"))]
+        false
+    }
 }

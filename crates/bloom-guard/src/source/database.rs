@@ -25,10 +25,15 @@ pub(crate) trait Database: Send + Sync + 'static {
         None
     }
 
-    /// Whether every logged change to these keys can be read by now. What a loader reads while one
-    /// can't is not cached. Keys are spelled as in the log.
-    async fn are_settled(&self, _: &TableOf<Self>, _keys: &[&str]) -> bool {
-        true
+    /// Where the database is looked for, without any password.
+    fn address(&self) -> String {
+        String::new()
+    }
+
+    /// Those of these keys with a change that is logged, but can't be read yet. What a loader reads
+    /// meanwhile is not cached. Keys are spelled as in the log. `None` if it is not known.
+    async fn unsettled(&self, _: &TableOf<Self>, _keys: &[&str]) -> Option<Vec<String>> {
+        Some(Vec::new())
     }
 }
 
@@ -49,6 +54,10 @@ pub(crate) trait Connection: Send + Sized + 'static {
         table: &Self::Table,
         interest: Interest,
     ) -> Result<(Self::Checked, Vec<String>), Error>;
+
+    /// Tells these tables from all others, on any server. It is the same for every replica, by
+    /// whichever address that has come.
+    fn origin(_: &Self::Checked) -> String;
 
     /// Whether a later check may find a better way to poll, as after an upgrade of the schema.
     fn may_improve(_: &Self::Checked) -> bool {

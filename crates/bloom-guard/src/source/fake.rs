@@ -32,6 +32,8 @@ pub(crate) struct State {
     pub error: Option<Error>,
     /// It takes no new connection.
     pub is_full: bool,
+    /// Every poll panics.
+    pub panics: bool,
     pub lifetime: Option<Duration>,
     pub connects: usize,
     pub polls: usize,
@@ -99,6 +101,10 @@ impl Connection for Fake {
         self.round_trip().await.map(|()| ((), Vec::new()))
     }
 
+    fn origin((): &()) -> String {
+        String::new()
+    }
+
     async fn head(&mut self, (): &(), _: Interest) -> Result<((), Cursor), Error> {
         self.round_trip().await.map(|()| ((), self.now()))
     }
@@ -109,14 +115,18 @@ impl Connection for Fake {
         on_change: OnChange<'_>,
     ) -> Result<Vec<Polled>, Error> {
         self.state().polls += 1;
+        let panics = self.state().panics;
+        assert!(!panics, "the source was told to panic");
         let now = self.now();
         self.round_trip().await?;
         let poll = |(index, Read { since, verifies, .. }): (usize, &Read<'_, ()>)| {
             if *verifies && now.fingerprint != since.fingerprint {
                 return Polled::Lost(Lost::Schema);
             }
-            for key in &self.state().log[since.sequence as usize..now.sequence as usize] {
-                on_change(index, Op::Insert, &key.to_string());
+            let state = self.state();
+            for key in &state.log[since.sequence as usize..now.sequence as usize] {
+                let op = if state.rows.contains_key(key) { Op::Insert } else { Op::Delete };
+                on_change(index, op, &key.to_string());
             }
             Polled::UpTo(Cursor { sequence: now.sequence, ..(*since).clone() })
         };

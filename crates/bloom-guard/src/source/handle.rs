@@ -10,7 +10,10 @@ use super::{
     poller::{PollRequest, Poller},
     spares::Spares,
 };
-use crate::sync::{Tasks, lock};
+use crate::{
+    restarts::Restarts,
+    sync::{Tasks, lock},
+};
 
 /// How many of its tables one process scans at once.
 const CONCURRENT_SCANS: usize = 2;
@@ -18,6 +21,7 @@ const CONCURRENT_SCANS: usize = 2;
 pub(crate) struct Handle<D: Database> {
     pub(super) database: Arc<D>,
     pub(super) scans: Arc<Semaphore>,
+    pub(super) restarts: Restarts,
     running: Mutex<Weak<Running<D>>>,
 }
 
@@ -32,7 +36,8 @@ pub(super) struct Running<D: Database> {
 impl<D: Database> Handle<D> {
     pub(super) fn new(database: D) -> Arc<Self> {
         let scans = Arc::new(Semaphore::new(CONCURRENT_SCANS));
-        Arc::new(Self { database: Arc::new(database), scans, running: Mutex::default() })
+        let database = Arc::new(database);
+        Arc::new(Self { database, scans, restarts: Restarts::default(), running: Mutex::default() })
     }
 
     pub(super) fn running(&self) -> Arc<Running<D>> {
@@ -44,8 +49,9 @@ impl<D: Database> Handle<D> {
                 Arc::new(tokio::sync::Mutex::new(ManagedConnection::new(self.database.clone())));
             let (spares, tasks) =
                 (Arc::new(Spares::new(&self.database, connection.clone())), Tasks::default());
-            tasks.spawn(Poller::new(connection, incoming, asked.clone()).run());
-            tasks.spawn(spares.clone().prune_log());
+            tasks
+                .spawn(Poller::new(connection, incoming, asked.clone()).run(self.restarts.clone()));
+            tasks.spawn(spares.clone().prune_log(self.restarts.clone()));
             tasks.spawn(spares.clone().close_unused());
             let running = Arc::new(Running { requests, asked, spares, _tasks: tasks });
             *current = Arc::downgrade(&running);

@@ -41,7 +41,7 @@ mod trial;
 #[cfg(any(feature = "mysql", feature = "postgres"))]
 pub use self::fault::Fault;
 #[cfg(feature = "postgres")]
-pub(crate) use self::sql::sql_state;
+pub(crate) use self::sql::{identifier, sql_state};
 pub use self::{best_effort::BestEffortFeed, table::Source};
 pub(crate) use self::{
     change::{Interest, Lost, Needs, Op, Polled},

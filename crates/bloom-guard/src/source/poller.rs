@@ -17,7 +17,7 @@ use super::{
     managed::ManagedConnection,
     pacing::{Asked, Demand, Pacer, Schedule},
 };
-use crate::Error;
+use crate::{Error, restarts::Restarts};
 
 /// The most changes that one subscription gets from a shared poll.
 const SHARED_LIMIT: u64 = 5_000;
@@ -58,7 +58,7 @@ impl<D: Database> Poller<D> {
         Self { connection, incoming, requests: Vec::new(), asked, pacer: Pacer::new() }
     }
 
-    pub(super) async fn run(mut self) {
+    pub(super) async fn run(mut self, restarts: Restarts) {
         loop {
             while let Ok(request) = self.incoming.try_recv() {
                 self.requests.push(request);
@@ -66,7 +66,7 @@ impl<D: Database> Poller<D> {
             self.requests.retain(|request| !request.reply.is_closed());
             let now = Instant::now();
             match self.due(now) {
-                Some(due) if due <= now => self.poll().await,
+                Some(due) if due <= now => self.poll(&restarts).await,
                 due => tokio::select! {
                     request = self.incoming.recv() => match request {
                         Some(request) => self.requests.push(request),
@@ -99,7 +99,7 @@ impl<D: Database> Poller<D> {
         Some(strictest.map_or(idle, |schedule| idle.min(self.pacer.due(all, schedule, now))))
     }
 
-    async fn poll(&mut self) {
+    async fn poll(&mut self, restarts: &Restarts) {
         let (now, mut waiters) = (Instant::now(), 0_u32);
         let mut included = Vec::new();
         for request in mem::take(&mut self.requests) {
@@ -129,7 +129,9 @@ impl<D: Database> Poller<D> {
             .collect();
         let mut changes = vec![Vec::new(); reads.len()];
         let mut collect = |read: usize, op: Op, key: &str| changes[read].push((op, key.into()));
-        let results = match self.connection.lock().await.poll(&reads, &mut collect).await {
+        // A connection is taken out for its poll, so a panic drops it.
+        let poll = async { self.connection.lock().await.poll(&reads, &mut collect).await };
+        let results = match restarts.catch("the task that polls", poll).await.flatten() {
             Ok(polled) => polled.into_iter().map(Ok).collect(),
             Err(error) => vec![Err(error); reads.len()],
         };

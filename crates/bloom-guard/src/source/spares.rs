@@ -9,7 +9,7 @@ use tokio::{
 };
 
 use super::{database::Database, managed::ManagedConnection};
-use crate::{Error, timing::jitter};
+use crate::{Error, restarts::Restarts, timing::jitter};
 
 const SPARES: usize = 4;
 const WAIT_DEADLINE: Duration = Duration::from_secs(3);
@@ -54,7 +54,7 @@ impl<D: Database> Spares<D> {
         }
     }
 
-    pub(super) async fn prune_log(self: Arc<Self>) {
+    pub(super) async fn prune_log(self: Arc<Self>, restarts: Restarts) {
         /// This keeps pruning out of the way of a start from a snapshot.
         const FIRST_PAUSE: Duration = Duration::from_millis(500);
         const SHORTEST_PAUSE: Duration = Duration::from_millis(50);
@@ -63,7 +63,8 @@ impl<D: Database> Spares<D> {
         sleep(FIRST_PAUSE).await;
         loop {
             let pruned = async { self.borrow().await?.prune().await };
-            let pause = pruned.await.unwrap_or_else(|cause: Error| {
+            let pruned = restarts.catch("the task that prunes", pruned).await.flatten();
+            let pause = pruned.unwrap_or_else(|cause: Error| {
                 tracing::warn!(%cause, "the change log was not pruned");
                 PAUSE_AFTER_FAILURE
             });

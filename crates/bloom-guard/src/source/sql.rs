@@ -38,7 +38,7 @@ pub(crate) fn sql_state<T>(result: &sqlx::Result<T>) -> Option<std::borrow::Cow<
     result.as_ref().err()?.as_database_error()?.code()
 }
 
-pub(super) fn identifier(name: &str) -> String {
+pub(crate) fn identifier(name: &str) -> String {
     format!("\"{}\"", name.replace('"', "\"\""))
 }
 
@@ -65,6 +65,13 @@ impl From<sqlx::Error> for Error {
         let described = match &error {
             sqlx::Error::Database(cause) if cause.code().is_some_and(|code| is_setup(&code)) => {
                 Self::setup(format!("the database refused: {}", cause.message()))
+            }
+            sqlx::Error::Database(cause) if cause.message().contains("startup parameter") => {
+                Self::setup(format!(
+                    "the pooler refused: {}. Fix: leave that out of the pool's options. sqlx sends \
+                     one unless you call `extra_float_digits(None)` on them",
+                    cause.message()
+                ))
             }
             sqlx::Error::Configuration(_) | sqlx::Error::Tls(_) => Self::setup(error.to_string()),
             sqlx::Error::Database(cause) => {

@@ -45,6 +45,9 @@ pub(crate) trait Subscription: Send {
     /// Fails with a set-up error, or returns warnings, each with its fix.
     async fn check(&mut self) -> Result<Vec<String>, Error>;
 
+    /// See [`Connection::origin`]. It is known once a call has given a cursor.
+    fn origin(&self) -> Option<String>;
+
     /// A cursor for this moment.
     async fn head(&mut self) -> Result<(Cursor, PollTime), Error>;
 
@@ -210,6 +213,10 @@ impl<D: Database> Subscription for Subscribed<D> {
 
     async fn check(&mut self) -> Result<Vec<String>, Error> {
         Ok(self.inspect().await?.1)
+    }
+
+    fn origin(&self) -> Option<String> {
+        self.checked.as_deref().map(D::Connection::origin)
     }
 
     async fn head(&mut self) -> Result<(Cursor, PollTime), Error> {

@@ -13,7 +13,7 @@ use super::{
     pacing::Schedule,
     subscription::{Subscribed, Subscription},
 };
-use crate::{Error, KeyKinds, key::Fold};
+use crate::{Error, KeyKinds, key::Fold, restarts::Restarts};
 
 /// What a gate follows: a `PgTable`, a `MySqlTable`, a `SqliteTable`, a
 /// [`MemoryTable`](crate::MemoryTable) or a [`BestEffortFeed`](crate::BestEffortFeed). This trait is sealed.
@@ -33,7 +33,12 @@ pub(crate) struct Table {
     pub(crate) name: String,
     /// What a snapshot is a snapshot of. `None` if cursors do not outlive the process.
     pub(crate) identity: Option<String>,
+    /// Where the table is looked for.
+    pub(crate) address: String,
+    pub(crate) has_joins: bool,
     pub(crate) fold: Fold,
+    /// Those of the tasks that all guards of its database share.
+    pub(crate) restarts: Restarts,
     pub(super) scans: Arc<Semaphore>,
     pub(super) access: Arc<dyn Access>,
 }
@@ -49,6 +54,9 @@ impl Table {
         let access = Arc::new((handle.clone(), Arc::new(table)));
         Self {
             name: name.into(),
+            address: format!("{identity:?} at {}", handle.database.address()),
+            has_joins: false,
+            restarts: handle.restarts.clone(),
             identity,
             fold: fold.clone(),
             scans: handle.scans.clone(),
@@ -64,9 +72,9 @@ impl Table {
         self.access.subscribe(interest, schedule)
     }
 
-    /// See [`Database::are_settled`].
-    pub(crate) async fn are_settled(&self, keys: &[&str]) -> bool {
-        keys.is_empty() || self.access.are_settled(keys).await
+    /// See [`Database::unsettled`].
+    pub(crate) async fn unsettled(&self, keys: &[&str]) -> Option<Vec<String>> {
+        if keys.is_empty() { Some(Vec::new()) } else { self.access.unsettled(keys).await }
     }
 }
 
@@ -77,7 +85,7 @@ pub(super) trait Access: Send + Sync {
 
     async fn begin_scan(&self, kinds: KeyKinds) -> Result<Option<BegunScan>, Error>;
 
-    async fn are_settled(&self, keys: &[&str]) -> bool;
+    async fn unsettled(&self, keys: &[&str]) -> Option<Vec<String>>;
 }
 
 #[async_trait]
@@ -92,8 +100,8 @@ impl<D: Database> Access for (Arc<Handle<D>>, Arc<TableOf<D>>) {
         managed::connect(&*handle.database).await?.begin_scan(table, kinds).await
     }
 
-    async fn are_settled(&self, keys: &[&str]) -> bool {
+    async fn unsettled(&self, keys: &[&str]) -> Option<Vec<String>> {
         let (handle, table) = self;
-        handle.database.are_settled(table, keys).await
+        handle.database.unsettled(table, keys).await
     }
 }

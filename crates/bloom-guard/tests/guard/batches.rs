@@ -156,7 +156,8 @@ async fn a_batch_that_a_change_overtook_is_not_stored_and_a_late_one_is() {
     replica.catch_up().await.unwrap();
     world.brake.release();
     eventually("the late rows are stored", async || {
-        let entry: Option<String> = world.net().redis.query("GET items:{18}:3").await;
+        let stem = world.net().redis.stem("items").await;
+        let entry: Option<String> = world.net().redis.query(&format!("GET {stem}:3")).await;
         entry.is_some_and(|entry| entry.contains("old"))
     })
     .await;

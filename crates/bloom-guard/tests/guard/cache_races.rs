@@ -7,8 +7,6 @@ use test_servers::Flow;
 
 use crate::{postgres_writes::PARTITIONED, *};
 
-const ENTRY_7: &str = "items:{18}:7";
-
 on_each_backend!(
     a_slow_absent_that_lands_after_an_insert_is_not_stored,
     a_slow_old_value_that_lands_after_an_update_is_not_stored,
@@ -140,17 +138,14 @@ async fn assert_changes_are_seen(replica: &Replica) {
 
 #[tokio::test]
 async fn the_stamp_or_the_cursor_evicted_or_garbled() {
-    let accidents = [
-        "DEL items:{18}.stamp",
-        "DEL items:{18}.cursor",
-        "SET items:{18}.stamp garbage",
-        "SET items:{18}.cursor {}",
-    ];
+    let accidents =
+        ["DEL STEM.stamp", "DEL STEM.cursor", "SET STEM.stamp garbage", "SET STEM.cursor {}"];
     for accident in accidents {
         let world = World::servers().await;
         let replica = primed(&world).await;
         change_7_and_insert_8(&world).await;
-        world.net().redis.run(accident).await;
+        let redis = &world.net().redis;
+        redis.run(&accident.replace("STEM", &redis.stem("items").await)).await;
         assert_changes_are_seen(&replica).await;
     }
 }
@@ -305,7 +300,7 @@ async fn two_value_versions_on_one_redis() {
         world.net().pool(),
         "SELECT upper(name) FROM items WHERE id = $1",
     );
-    let new = old.gate().read_through(world.net().cache("items:v2"), loader).start().await.unwrap();
+    let new = old.gate().read_through(world.net().cache("items"), loader).start().await.unwrap();
     until_cached(&old, 7).await;
     assert_eq!(new.get(&7).await.unwrap().unwrap().0, "OLD");
 
@@ -319,7 +314,8 @@ async fn two_value_versions_on_one_redis() {
 async fn an_entry_that_does_not_decode_is_a_miss_and_is_replaced() {
     let world = World::servers().await;
     let (replica, redis) = (primed(&world).await, &world.net().redis);
-    let good: String = redis.query(&format!("GET {ENTRY_7}")).await;
+    let entry = redis.stem("items").await + ":7";
+    let good: String = redis.query(&format!("GET {entry}")).await;
     let generation = &good[..16];
     let commands = [
         "garbage",
@@ -328,12 +324,12 @@ async fn an_entry_that_does_not_decode_is_a_miss_and_is_replaced() {
         &format!("{generation}vnull"),
         &good[..30],
     ]
-    .map(|content| format!("SET {ENTRY_7} {content}"));
-    for command in commands.into_iter().chain([format!("LPUSH {ENTRY_7} list")]) {
-        redis.run(&format!("DEL {ENTRY_7}")).await;
+    .map(|content| format!("SET {entry} {content}"));
+    for command in commands.into_iter().chain([format!("LPUSH {entry} list")]) {
+        redis.run(&format!("DEL {entry}")).await;
         redis.run(&command).await;
         assert_name(&replica, 7, "old").await;
-        assert_eq!(redis.query::<String>(&format!("GET {ENTRY_7}")).await, good, "{command}");
+        assert_eq!(redis.query::<String>(&format!("GET {entry}")).await, good, "{command}");
     }
 }
 

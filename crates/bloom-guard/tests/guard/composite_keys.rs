@@ -182,8 +182,6 @@ async fn ddl_on_any_of_the_columns_is_noticed_and_row_triggers_log_the_same() {
         .run("ALTER TABLE projects RENAME slug TO old; ALTER TABLE projects RENAME title TO slug")
         .await;
     assert!(!is_refused(&gate, &project(1, "t")).await);
-    until_gate(&gate, bloom_guard::GateState::Broken).await;
-    table.install().await.unwrap();
     until_refused(&gate, &project(1, "absent")).await;
     world.run("UPDATE projects SET slug = 'u'").await;
     assert!(!is_refused(&gate, &project(1, "u")).await);

@@ -84,15 +84,14 @@ async fn a_key_that_comes_and_goes_or_has_two_rows_is_never_lost(world: World) {
 }
 
 #[tokio::test]
-async fn it_is_the_default_unless_a_bloom_option_is_set() {
+async fn it_is_the_default_whatever_else_is_set() {
     let plain = || Gate::<i64>::builder(MemoryTable::<i64>::new("items"));
     let gates = [
         (plain(), KeySet::Exact),
         (plain().key_set(KeySet::Bloom), KeySet::Bloom),
-        (plain().false_positive_rate(0.001), KeySet::Bloom),
-        (plain().min_capacity(10_000), KeySet::Bloom),
-        (plain().max_filter_bytes(1 << 20), KeySet::Bloom),
-        (plain().key_set(KeySet::Auto).max_filter_bytes(1 << 20), KeySet::Exact),
+        (plain().false_positive_rate(0.001), KeySet::Exact),
+        (plain().min_capacity(10_000), KeySet::Exact),
+        (plain().max_filter_bytes(1 << 20), KeySet::Exact),
     ];
     for (number, (gate, wanted)) in gates.into_iter().enumerate() {
         assert_eq!(key_set(&started(gate).await), wanted, "gate {number}");

@@ -63,6 +63,10 @@ async fn rows_that_share_a_folded_key_stay_apart_and_one_change_reaches_all_spel
         assert_eq!(users.status().lookups() - before, 1, "{name} was cached");
     }
 
+    let before = users.status().lookups();
+    assert_eq!([bio("a-b").await, bio("a_b").await], ["dash", "underscore"]);
+    assert_eq!(users.status().lookups(), before, "no spelling has evicted another");
+
     assert_eq!(bio("C_d").await, "");
     world.run("INSERT INTO users VALUES ('c_D', 'new'); UPDATE users SET bio = 'changed' WHERE name = 'a-b'").await;
     assert_eq!(bio("C_d").await, "new");

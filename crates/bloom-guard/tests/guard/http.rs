@@ -225,7 +225,8 @@ async fn a_set_up_that_cannot_match_says_so() {
     for (app, warning) in mistakes {
         let (status, body) = send(&app, "GET /items/7").await;
         assert_eq!(status, StatusCode::INTERNAL_SERVER_ERROR);
-        assert!(body.contains("Fix: add `.layer(BloomGuard::new"), "{body}");
+        assert_eq!(body, "", "the fix is for the log, and not for the client");
+        assert!(logs_of("no guard covers").contains("Fix: add `.layer(BloomGuard::new"));
         assert!(logs_of("misplaced").contains(warning), "{warning}");
     }
 
@@ -292,4 +293,14 @@ async fn the_admin_router_reports_and_rebuilds_but_not_for_other_sites() {
     assert_eq!(rebuild("origin", "http://127.0.0.1:3001").await, 202);
     assert_eq!(rebuild("user-agent", "curl").await, 202);
     eventually("it has rebuilt", async || gate.status().builds() > 1).await;
+}
+
+#[tokio::test]
+#[should_panic(expected = "Fix: use axum 0.8")]
+async fn a_route_on_a_router_of_another_axum_is_refused() {
+    let gate = started(builder(bloom_guard::MemoryTable::<i64>::new("items"))).await;
+    let old =
+        axum_0_7::Router::<()>::new().route("/items/:id", axum_0_7::routing::get(async || ()));
+    let old = old.layer(BloomGuard::new(&gate).key_from(|_| None));
+    drop(old.layer(BloomGuard::new(&gate).route("/items/{id}")));
 }

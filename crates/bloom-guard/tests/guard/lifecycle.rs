@@ -107,31 +107,22 @@ async fn a_filter_too_large_for_memory_leaves_the_gate_open() {
 #[tokio::test]
 async fn at_most_two_replicas_scan_a_table_at_once() {
     let postgres = Postgres::start().await;
-    // Reading this table takes as long as the test holds a lock.
-    postgres
-        .run(
-            "CREATE TABLE items (id bigint) PARTITION BY RANGE (id);
-             CREATE TABLE all_items PARTITION OF items DEFAULT; CREATE INDEX by_id ON all_items (id);
-             INSERT INTO items VALUES (7)",
-        )
-        .await;
-    let table = PgTable::new(postgres.pool(), "items", "id");
-    table.install().await.unwrap();
-    let lock = postgres.run("BEGIN; ALTER INDEX by_id SET TABLESPACE pg_default").await;
-    let replica = |_| builder::<i64>(PgTable::new(postgres.pool(), "items", "id")).start();
+    postgres.run(ITEMS).await;
+    PgTable::new(postgres.pool(), "items", "id").install().await.unwrap();
+    // A scan takes as long as the test holds back its first reply.
+    let link = test_servers::Proxy::to(postgres.port).await;
+    link.hold_replies_after(Some("SELECT count(*) FROM (SELECT \"id\""));
+    let pool = || sqlx::PgPool::connect_lazy(&Postgres::url_for("postgres", link.port)).unwrap();
+    let replica = |_| builder::<i64>(PgTable::new(pool(), "items", "id")).start();
     let gates = join_all((0..5).map(replica)).await;
 
-    let count = async |filter: &str| {
-        postgres.number(&format!("SELECT count(*) FROM pg_stat_activity WHERE {filter}")).await
-    };
+    let turned_away = "SELECT count(*) FROM pg_stat_activity WHERE query LIKE '%/ROLLBACK'";
     eventually("two scan and three were turned away", async || {
-        let scanning =
-            count("wait_event = 'relation' AND query LIKE '%SELECT count(*) FROM (%'").await;
-        assert!(scanning <= 2);
-        scanning == 2 && count("query LIKE '%/ROLLBACK'").await == 3
+        assert!(link.held() <= 2);
+        link.held() == 2 && postgres.number(turned_away).await == 3
     })
     .await;
-    drop(lock);
+    link.hold_replies_after(None);
     for gate in gates {
         assert_survives(&gate.unwrap(), 7).await;
     }

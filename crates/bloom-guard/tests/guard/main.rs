@@ -110,7 +110,9 @@ macro_rules! installed {
 
 mod adoption;
 mod batches;
+mod cache_identity;
 mod cache_races;
+mod cache_staleness;
 mod chaos;
 mod composite_keys;
 mod exact_set;
@@ -123,12 +125,14 @@ mod local_tier;
 mod mysql_accidents;
 mod mysql_costs;
 mod mysql_keys;
+mod mysql_other_tables;
 mod mysql_references;
 mod mysql_setup;
 mod outages;
 mod overload;
 mod own_handlers;
 mod postgres_accidents;
+mod postgres_footprint;
 mod postgres_repairs;
 mod postgres_rights;
 mod postgres_settings;

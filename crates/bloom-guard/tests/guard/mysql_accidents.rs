@@ -15,6 +15,7 @@ on_mysql!(
     a_write_that_is_logged_as_text_is_noticed,
     ddl_is_noticed_and_the_keys_place_is_read_again,
     a_row_that_is_logged_without_its_key_is_noticed,
+    a_replace_that_resets_the_key_without_logging_it_is_noticed,
     compressed_rows_are_noticed,
     a_reset_that_ends_in_the_same_place_is_noticed,
     a_scan_gives_way_to_ddl,
@@ -221,6 +222,25 @@ async fn a_row_that_is_logged_without_its_key_is_noticed(world: World) {
     }
 }
 
+async fn a_replace_that_resets_the_key_without_logging_it_is_noticed(world: World) {
+    let server = &world.my().server;
+    world.run("CREATE TABLE codes (id int PRIMARY KEY, code bigint DEFAULT 500, name text); INSERT INTO codes VALUES (1, 7, '')").await;
+    let (codes, items) = (started(installed!(world, "codes", "code")).await, gate(&world).await);
+    server
+        .run("SET binlog_row_image = MINIMAL; REPLACE INTO codes (id, name) VALUES (1, 'new')")
+        .await;
+    assert_survives(&codes, 500).await;
+
+    world.run("CREATE TABLE users (id bigint AUTO_INCREMENT PRIMARY KEY, name text UNIQUE); INSERT INTO users VALUES (7, 'a')").await;
+    let users = started(installed!(world, "users", "id")).await;
+    server.run("SET binlog_row_image = MINIMAL; REPLACE INTO users (name) VALUES ('a')").await;
+    assert_survives(&users, 8).await;
+
+    // With no other unique index, only a row of the same key can be replaced.
+    server.run("SET binlog_row_image = MINIMAL; UPDATE items SET name = 'new'").await;
+    assert!(is_refused(&items, &500).await);
+}
+
 async fn compressed_rows_are_noticed(world: World) {
     let gate = gate(&world).await;
     let insert = "INSERT INTO items VALUES (500, REPEAT('a', 100))";
@@ -280,8 +300,8 @@ async fn a_scan_gives_way_to_ddl(world: World) {
     world.run("CREATE TABLE long_keys (id varchar(1000)); INSERT INTO long_keys SELECT CONCAT(a.id, b.id, REPEAT('a', 990)) FROM items a, items b, (SELECT id FROM items LIMIT 4) c").await;
     // The server can't finish a scan that nobody reads.
     servers.to_server.hold_replies_after(Some("READ UNCOMMITTED"));
-    let gate =
-        builder::<String>(servers.database().table("long_keys", "id")).start().await.unwrap();
+    let table = servers.readable_database().await.table("long_keys", "id");
+    let gate = builder::<String>(table).start().await.unwrap();
     let scans = "SELECT info FROM information_schema.processlist WHERE user = 'app' AND info LIKE '%long_keys` guarded'";
     eventually("it scans", async || !servers.server.column(scans, 0).await.is_empty()).await;
     servers.server.run("SET lock_wait_timeout = 8; ALTER TABLE long_keys ADD note int").await;

@@ -37,11 +37,11 @@ async fn assert_found<K: RowKey + Debug>(
         rebuilt(&gate).await;
     }
 
-    // A cache must find these rows too, or it could not tell that a writer holds one.
+    // A cache must find these rows too, or it could not tell that one is being written.
     let loaded =
         gate.read_through(world.my().cache(column), async |_| Ok::<_, sqlx::Error>(Some(())));
     let loaded = loaded.cache_deadline(PATIENT).start().await.unwrap();
-    let _writer = world.my().server.run("BEGIN; SELECT * FROM t FOR UPDATE").await;
+    let _writer = world.my().server.run("BEGIN; DELETE FROM t").await;
     for _ in 0..2 {
         loaded.get(&rows[0].1).await.unwrap();
     }

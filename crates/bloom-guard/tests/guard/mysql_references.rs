@@ -14,7 +14,8 @@ async fn shop(world: &World, code: &str) -> bloom_guard::ReadThrough<i64, (Strin
              CREATE TABLE products (id bigint PRIMARY KEY, brand {code}, INDEX (brand)); INSERT INTO products VALUES (1, 'new')"
         ))
         .await;
-    let gate = installed!(world, "products", "id", refers_to("brand", "brands", "code"));
+    let table = world.my().readable_database().await.table("products", "id");
+    let gate = builder(table.refers_to("brand", "brands", "code"));
     let query = "SELECT code FROM products JOIN brands ON code = brand WHERE id = $1";
     let products = world
         .texts(&started(gate.idle_poll(NEVER)).await, query, |id: i64| vec![id.to_string()])
@@ -26,7 +27,11 @@ async fn shop(world: &World, code: &str) -> bloom_guard::ReadThrough<i64, (Strin
 async fn a_row_that_stops_referring_during_a_poll_is_not_missed(world: World) {
     let (products, proxy) = (shop(&world, "text").await, &world.my().to_server);
     world.run("INSERT INTO brands VALUES ('new')").await;
-    proxy.hold_replies_after(Some(" STATUS"));
+    let head = match world.my().server.flavor {
+        test_servers::Flavor::MySql => "LOG STATUS",
+        test_servers::Flavor::MariaDb => "MASTER STATUS",
+    };
+    proxy.hold_replies_after(Some(head));
     let (found, ()) = tokio::join!(text_of(&products, 1), async {
         eventually("the poll has the binlog's end", async || proxy.held() > 0).await;
         world.run("UPDATE products SET brand = 'old'").await;

@@ -9,6 +9,8 @@ on_mysql!(
     each_fault_of_a_table_is_named_with_its_fix,
     each_fault_of_the_server_or_the_rights_is_named_with_its_fix,
     a_replica_is_refused_even_if_it_takes_writes,
+    a_server_that_begins_to_replicate_is_noticed,
+    a_database_made_with_the_servers_defaults_can_be_guarded,
     a_server_without_the_databases_binlog_is_refused,
     a_wrong_join_or_a_missing_index_is_a_warning,
     the_servers_defaults_cut_no_scan_short,
@@ -40,8 +42,8 @@ async fn each_fault_of_a_table_is_named_with_its_fix(world: World) {
         ("TABLE t (id double)".into(), "no type for a key", "no type"),
         ("TABLE t (a int, id int AS (a) VIRTUAL)".into(), "STORED", "STORED"),
         (
-            "TABLE t (id varchar(9) CHARACTER SET latin1)".into(),
-            "latin1_swedish_ci",
+            "TABLE t (id varchar(9) CHARACTER SET latin2)".into(),
+            "latin2_general_ci",
             "utf8mb4_unicode_ci, ",
         ),
         (
@@ -96,6 +98,11 @@ async fn each_fault_of_the_server_or_the_rights_is_named_with_its_fix(world: Wor
         assert_setup_error(builder::<i64>(items()).start().await, &[&fix]);
         server.run(&format!("SET GLOBAL {name} = {good}")).await;
     }
+    if server.flavor == Flavor::MySql {
+        server.run("SET GLOBAL server_id = 0").await;
+        assert_setup_error(builder::<i64>(items()).start().await, &["set server_id=1"]);
+        server.run("SET GLOBAL server_id = 1").await;
+    }
     server.run("SET GLOBAL binlog_row_image = MINIMAL").await;
     assert_says(&warnings(items()).await, "set binlog_row_image=FULL");
 
@@ -113,6 +120,60 @@ async fn each_fault_of_the_server_or_the_rights_is_named_with_its_fix(world: Wor
 
 async fn a_replica_is_refused_even_if_it_takes_writes(world: World) {
     let (server, items) = (&world.my().server, world.my().database().table("items", "id"));
+    let _source = replicate_into(server).await;
+    eventually("it is refused", async || faults(items.clone()).await.contains("is a replica"))
+        .await;
+    server.run("STOP REPLICA").await;
+    assert_says(&faults(items).await, "");
+}
+
+/// Such a server keeps what it replicates out of its own binlog.
+async fn a_server_that_begins_to_replicate_is_noticed(world: World) {
+    let world = World::on_mysql(world.my().server.flavor, &["--log-slave-updates=OFF"]).await;
+    let world = world.unwrap();
+    let (server, replica) = (&world.my().server, world.replica().await);
+    until_cached(&replica, 7).await;
+    let source = replicate_into(server).await;
+    source
+        .run(
+            "SET sql_log_bin = 0; CREATE TABLE items (id bigint PRIMARY KEY, name varchar(100) NOT NULL) SELECT 7 AS id, 'old' AS name;
+             SET sql_log_bin = 1; UPDATE items SET name = 'changed'; INSERT INTO items VALUES (500, 'new')",
+        )
+        .await;
+    let copied = "SELECT name FROM items WHERE id = 500";
+    eventually("it is copied", async || !server.column(copied, 0).await.is_empty()).await;
+    until_gate(replica.gate(), bloom_guard::GateState::Broken).await;
+    assert_name(&replica, 500, "new").await;
+    server.run("STOP REPLICA").await;
+    assert_survives(replica.gate(), 500).await;
+    eventually("it is in step", async || replica.catch_up().await.is_ok()).await;
+    assert_name(&replica, 7, "changed").await;
+}
+
+/// That is latin1 on MariaDB before 11.6.
+async fn a_database_made_with_the_servers_defaults_can_be_guarded(world: World) {
+    let server = &world.my().server;
+    server
+        .run(
+            "CREATE DATABASE stock; GRANT SELECT ON stock.* TO app@localhost;
+             CREATE TABLE stock.users (name varchar(20) PRIMARY KEY); INSERT INTO stock.users VALUES ('José')",
+        )
+        .await;
+    let users = world.my().database().table("users", "name").schema("stock");
+    let gate = started::<String>(builder(users)).await;
+    server.run("INSERT INTO stock.users VALUES ('Zoë €5')").await;
+    for name in ["JOSE", "zoë €5", "ZOE €5"] {
+        let find = format!("SELECT name FROM stock.users WHERE name = '{name}'");
+        assert!(
+            server.column(&find, 0).await.len() == 1 && !is_refused(&gate, &name.into()).await,
+            "{name}"
+        );
+    }
+    assert!(is_refused(&gate, &"Zoë".into()).await);
+}
+
+/// Returns the source.
+async fn replicate_into(server: &MySql) -> MySql {
     let source = MySql::start(server.flavor, &[]).await.unwrap();
     source.run(source.reset_sql()).await;
     let change = match server.flavor {
@@ -124,10 +185,7 @@ async fn a_replica_is_refused_even_if_it_takes_writes(world: World) {
         }
     };
     server.run(&format!("{change} = {}; START REPLICA", source.port)).await;
-    eventually("it is refused", async || faults(items.clone()).await.contains("is a replica"))
-        .await;
-    server.run("STOP REPLICA").await;
-    assert_says(&faults(items).await, "");
+    source
 }
 
 async fn a_server_without_the_databases_binlog_is_refused(world: World) {
@@ -185,7 +243,12 @@ async fn tls_is_used_and_verified_on_both_kinds_of_connection(world: World) {
     let verified = |by: &Certificates| {
         url(&format!("ssl-mode=verify_identity&ssl-ca={}", by.root().display()))
     };
-    for (id, url) in [(1, url("")), (2, url("ssl-mode=required")), (3, verified(&certificates))] {
+    // The certificate is for 127.0.0.1, and this address is another name for it.
+    let by_issuer = url(&format!("ssl-mode=verify_ca&ssl-ca={}", certificates.root().display()));
+    let by_issuer = by_issuer.replace("127.0.0.1", "[::ffff:127.0.0.1]");
+    for (id, url) in
+        (1..).zip([url(""), url("ssl-mode=required"), verified(&certificates), by_issuer])
+    {
         let gate = started::<i64>(builder(
             MySqlDatabase::connect(&url).await.unwrap().table("items", "id"),
         ))
@@ -193,11 +256,14 @@ async fn tls_is_used_and_verified_on_both_kinds_of_connection(world: World) {
         server.run(&format!("INSERT INTO items VALUES ({id})")).await;
         assert!(!is_refused(&gate, &id).await && is_refused(&gate, &9).await, "{url}");
     }
-    for (user, query) in [
-        ("local", format!("socket={}", server.socket().display())),
-        ("plain", "ssl-mode=disabled".into()),
+    let other_plugin = if server.flavor == Flavor::MySql { "WITH sha256_password" } else { "" };
+    for (user, plugin, query) in [
+        ("local", "", format!("socket={}", server.socket().display())),
+        ("plain", "", "ssl-mode=disabled".into()),
+        ("older", other_plugin, "ssl-mode=required".into()),
+        ("older_plain", other_plugin, "ssl-mode=disabled".into()),
     ] {
-        server.run(&format!("CREATE USER {user}@localhost IDENTIFIED BY 'a'; GRANT ALL ON *.* TO {user}@localhost")).await;
+        server.run(&format!("CREATE USER {user}@localhost IDENTIFIED {plugin} BY 'a'; GRANT ALL ON *.* TO {user}@localhost")).await;
         let url = format!("{}?{query}", MySql::url_for(&format!("{user}:a"), server.port));
         assert_says(
             &faults(MySqlDatabase::connect(&url).await.unwrap().table("items", "id")).await,
@@ -206,8 +272,11 @@ async fn tls_is_used_and_verified_on_both_kinds_of_connection(world: World) {
     }
     assert_setup_error(MySqlDatabase::connect(&verified(&others)).await, &["certificate"]);
     assert_setup_error(MySqlDatabase::connect(&url("ssl-mode=disabled")).await, &[]);
-    let plain = format!("{}?ssl-mode=required", world.my().server.url());
-    assert_setup_error(MySqlDatabase::connect(&plain).await, &["TLS"]);
+    // MySQL makes itself a certificate, and MariaDB has none.
+    if server.flavor == Flavor::MariaDb {
+        let plain = format!("{}?ssl-mode=required", world.my().server.url());
+        assert_setup_error(MySqlDatabase::connect(&plain).await, &["TLS"]);
+    }
 }
 
 async fn a_bad_url_is_an_error_without_its_password_and_an_outage_is_none(world: World) {

@@ -106,7 +106,8 @@ async fn two_hundred_readers_of_an_expired_key_on_two_replicas_make_one_lookup()
     let lookups = || replicas.iter().map(|replica| replica.status().lookups()).sum::<u64>();
     until_cached(&replicas[0], 7).await;
     for is_slow in [false, true] {
-        world.net().redis.run("PEXPIRE items:{18}:7 0").await;
+        let stem = world.net().redis.stem("items").await;
+        world.net().redis.run(&format!("PEXPIRE {stem}:7 0")).await;
         let before = lookups();
         if is_slow {
             world.brake.apply();
@@ -158,7 +159,8 @@ async fn a_loader_that_fails_or_panics_fails_its_waiters_and_frees_the_key() {
             let source = std::error::Error::source(&error).unwrap();
             assert_eq!(source.is::<io::Error>(), cause == "no luck");
         }
-        assert!(!world.net().redis.query::<bool>("EXISTS items:{18}:7").await);
+        let stem = world.net().redis.stem("items").await;
+        assert!(!world.net().redis.query::<bool>(&format!("EXISTS {stem}:7")).await);
     }
     assert_eq!(numbers.get(&7).await.unwrap().as_deref(), Some(&2));
 }
@@ -166,19 +168,30 @@ async fn a_loader_that_fails_or_panics_fails_its_waiters_and_frees_the_key() {
 #[tokio::test]
 async fn a_replica_killed_while_it_holds_a_lease_leaves_it_to_expire() {
     let world = World::servers().await;
-    let survivor = world.replica().await;
+    // Replicas share entries only if they have the same loader.
+    let load = |is_stuck: bool| {
+        move |id: i64| async move {
+            if is_stuck {
+                std::future::pending::<()>().await;
+            }
+            Ok::<_, io::Error>(Some(Item { id, name: "old".into() }))
+        }
+    };
+    let survivor =
+        started(world.builder()).await.read_through(world.net().cache("items"), load(false));
+    let survivor = survivor.cache_deadline(PATIENT).start().await.unwrap();
     let to_redis = test_servers::Proxy::to(world.net().redis.port).await;
     let cache =
         bloom_guard::RedisCache::new(&format!("redis://127.0.0.1:{}", to_redis.port), "items")
             .unwrap();
     let gate = started(world.builder().lookup_deadline(BRIEF * 4)).await;
-    let stuck = async |_: i64| std::future::pending::<io::Result<Option<Item>>>().await;
-    let victim = gate.read_through(cache, stuck).cache_deadline(BRIEF).start().await.unwrap();
+    let victim = gate.read_through(cache, load(true)).cache_deadline(BRIEF).start().await.unwrap();
     let _load = get_later(&victim, 7);
     eventually("it holds the lease", async || victim.status().lookups() == 1).await;
     drop(to_redis);
 
-    let lease_ms: i64 = world.net().redis.query("PTTL items:{18}:7").await;
+    let stem = world.net().redis.stem("items").await;
+    let lease_ms: i64 = world.net().redis.query(&format!("PTTL {stem}:7")).await;
     assert!((1..=1250).contains(&lease_ms), "{lease_ms}");
     assert_name(&survivor, 7, "old").await;
     assert_name(&survivor, 7, "old").await;

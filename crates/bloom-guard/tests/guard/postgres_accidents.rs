@@ -99,7 +99,8 @@ async fn a_filled_table_attached_as_a_partition() {
              ALTER TABLE items ATTACH PARTITION filled FOR VALUES FROM (3000) TO (MAXVALUE)"
         )
     };
-    for (schema, rows, builds) in [(Schema::V1, 1, 2), (Schema::V2, 1, 1), (Schema::V2, 120_000, 2)]
+    for (schema, rows, builds) in
+        [(Schema::V1, 1, 2), (Schema::Current, 1, 1), (Schema::Current, 120_000, 2)]
     {
         let postgres = Postgres::start().await;
         let (_, gate) = schema.gate_on(&postgres, PARTITIONED).await;

@@ -32,7 +32,7 @@ async fn with_mallory(schema: Schema) -> Postgres {
 async fn nobody_runs_code_as_the_installer() {
     const BORROW: &str = "SET ROLE mallory; CREATE TABLE own (id trap);
         CREATE TRIGGER borrowed AFTER INSERT ON own FOR EACH ROW EXECUTE FUNCTION bloom_guard.log_1();";
-    let postgres = with_mallory(Schema::V2).await;
+    let postgres = with_mallory(Schema::Current).await;
     assert!(postgres.psql(BORROW, &[]).contains("permission denied for function"));
     assert_eq!(postgres.number(PUBLIC_DEFINERS).await, 0);
 
@@ -46,14 +46,14 @@ async fn nobody_runs_code_as_the_installer() {
     // A trigger that was borrowed before the upgrade stays, whichever table is upgraded.
     let postgres = with_mallory(Schema::V1).await;
     postgres.run(&format!("CREATE TABLE shops (id int); {BORROW}")).await;
-    Schema::V2.install(&postgres, "shops", "id", None).await;
+    Schema::Current.install(&postgres, "shops", "id", None).await;
     postgres.run("SET ROLE mallory; INSERT INTO own VALUES ('500')").await;
     assert_eq!(postgres.number(PUBLIC_DEFINERS).await, 0);
 }
 
 #[tokio::test]
 async fn the_install_takes_back_what_a_dump_without_privileges_made_public() {
-    let (old, new) = tokio::join!(with_mallory(Schema::V2), Postgres::start());
+    let (old, new) = tokio::join!(with_mallory(Schema::Current), Postgres::start());
     old.dump_into(&new, &["--no-privileges", "--no-owner"]);
     assert!(new.number(PUBLIC_DEFINERS).await > 0);
     let table = PgTable::new(new.pool(), "items", "id");
@@ -83,7 +83,7 @@ async fn a_role_sees_only_the_keys_of_its_own_tables() {
         first.install(&postgres, "items", "id", None).await;
         first.install(&postgres, "users", "id", None).await;
         postgres.run(&Schema::released_grant("app", "items")).await;
-        Schema::V2.install(&postgres, "items", "id", None).await;
+        Schema::Current.install(&postgres, "items", "id", None).await;
         postgres.run("INSERT INTO items VALUES (500, ''); INSERT INTO users VALUES (666)").await;
 
         assert_eq!(keys_seen(&postgres, "postgres", "1,2", "items,users").await, ["500", "666"]);
@@ -101,7 +101,7 @@ async fn a_role_sees_only_the_keys_of_its_own_tables() {
                     INSERT INTO secret VALUES (666, '')";
         postgres.run(swap).await;
         assert_eq!(keys_seen(&postgres, "app", "1", "items").await, [""; 0]);
-        Schema::V2.install(&postgres, "items", "id", None).await;
+        Schema::Current.install(&postgres, "items", "id", None).await;
         postgres.run("INSERT INTO secret VALUES (667, ''); INSERT INTO items VALUES (501)").await;
         assert_eq!(keys_seen(&postgres, "app", "1", "items").await, [""; 0]);
         assert_eq!(keys_seen(&postgres, "app", "3", "items").await, ["501"]);

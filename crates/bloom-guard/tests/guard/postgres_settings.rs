@@ -12,7 +12,9 @@ const SCANS: &str = "SELECT count(*) FROM pg_locks WHERE locktype = 'advisory'";
 
 #[tokio::test]
 async fn polls_abort_no_serializable_writer() {
-    for (schema, is_pooled) in [(Schema::V1, false), (Schema::V2, false), (Schema::V2, true)] {
+    for (schema, is_pooled) in
+        [(Schema::V1, false), (Schema::Current, false), (Schema::Current, true)]
+    {
         let postgres = Postgres::start_with(&["default_transaction_isolation=serializable"]).await;
         postgres.run(&format!("{ITEMS} CREATE TABLE stock AS SELECT 1 AS count")).await;
         schema.install(&postgres, "items", "id", None).await;
@@ -28,6 +30,8 @@ async fn polls_abort_no_serializable_writer() {
             sqlx::raw_sql(AssertSqlSafe(insert)).execute(&mut writer).await.unwrap();
             assert!(!is_refused(&gate, &id).await);
         }
+        let options = (*pool.connect_options()).clone().extra_float_digits(None);
+        let pool = PgPool::connect_lazy_with(options);
         let isolation = sqlx::raw_sql("SHOW transaction_isolation").fetch_one(&pool).await.unwrap();
         assert_eq!(sqlx::Row::get::<&str, _>(&isolation, 0), "serializable", "nothing leaks");
     }

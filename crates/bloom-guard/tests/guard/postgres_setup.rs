@@ -139,7 +139,7 @@ async fn a_role_that_owns_nothing_can_run_a_guard() {
 
     as_owner(setup.clone().runtime_role("app").install_sql().unwrap()).await;
     assert_eq!(table.diagnose().await.unwrap(), []);
-    postgres.run("UPDATE bloom_guard.state SET retention = '1 second'").await;
+    postgres.run("UPDATE bloom_guard.state SET retention = '1 second'; GRANT SELECT (name) ON items TO app").await;
     let gate = started(builder(table.clone())).await;
     let replica = cached(&gate, postgres.pool_as("app")).await.unwrap();
     postgres.run("INSERT INTO items VALUES (500, 'new')").await;
@@ -202,9 +202,7 @@ async fn keys_only_notices_a_column_swapped_in_under_the_keys_name() {
     table.install().await.unwrap();
     let gate = started::<i64>(builder(table.clone())).await;
     postgres.run("ALTER TABLE items RENAME id TO old_id; ALTER TABLE items ADD id bigint").await;
-    until_gate(&gate, GateState::Broken).await;
-    table.install().await.unwrap();
-    until_refused(&gate, &500).await;
+    until_refused(&gate, &1).await;
     postgres.run("UPDATE items SET id = 500 WHERE old_id = 1").await;
     assert_survives(&gate, 500).await;
 }

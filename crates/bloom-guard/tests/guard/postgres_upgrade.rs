@@ -34,7 +34,7 @@ async fn an_upgrade_keeps_the_filter_the_snapshot_the_cache_and_the_retention() 
     world.rename(7, "changed").await;
     // The first install upgrades what all tables share, and the second this table's triggers.
     for (table, id) in [("shops", 501), ("items", 502)] {
-        Schema::V2.install(&net.postgres, table, "id", None).await;
+        Schema::Current.install(&net.postgres, table, "id", None).await;
         world.insert(id).await;
     }
     net.to_postgres.set(Flow::Open);
@@ -51,7 +51,7 @@ async fn an_upgrade_keeps_the_filter_the_snapshot_the_cache_and_the_retention() 
     assert_name(&replica, 8, "old").await;
     assert_eq!((replica.status().builds(), replica.status().lookups() - lookups), (1, 1));
     let kept = "SELECT version::int8 FROM bloom_guard.state WHERE retention = '3 hours'";
-    assert_eq!(net.postgres.number(kept).await, 2);
+    assert_eq!(net.postgres.number(kept).await, 3);
 }
 
 #[tokio::test]
@@ -69,7 +69,7 @@ async fn an_upgrade_hides_nothing_that_a_replica_has_missed() {
         let (gate, net) = (started(world.builder()).await, world.net());
         net.to_postgres.set(Flow::Refused);
         world.run(accident).await;
-        Schema::V2.install(&net.postgres, "items", "id", None).await;
+        Schema::Current.install(&net.postgres, "items", "id", None).await;
         net.to_postgres.set(Flow::Open);
         assert_survives(&gate, 500).await;
     }
@@ -105,7 +105,7 @@ async fn an_upgrade_under_writes_waits_for_a_long_transaction_and_lets_others_pa
         for id in 200..=last.load(Relaxed) {
             assert_survives(&gate, id).await;
         }
-        assert_eq!(postgres.number(VERSION).await, 2);
+        assert_eq!(postgres.number(VERSION).await, 3);
     }
 }
 
@@ -135,7 +135,7 @@ async fn the_released_install_sql_still_runs_and_undoes_nothing() {
     postgres.run("INSERT INTO items VALUES (500, ''); INSERT INTO shops VALUES (501)").await;
     assert_survives(&gate, 500).await;
     assert_survives(&shops, 501).await;
-    assert_eq!((gate.status().builds(), postgres.number(VERSION).await), (1, 2));
+    assert_eq!((gate.status().builds(), postgres.number(VERSION).await), (1, 3));
 }
 
 #[tokio::test]
@@ -168,4 +168,39 @@ async fn an_install_gives_way_before_postgres_would_call_a_writer_deadlocked() {
     tokio::join!(table.install(), write).0.unwrap();
     let deadlocks = "SELECT sum(deadlocks)::int8 FROM pg_stat_database";
     assert_eq!(postgres.number(deadlocks).await, 0);
+}
+
+#[tokio::test]
+async fn an_upgrade_from_schema_2_keeps_the_filter_and_the_cache_and_frees_the_keys_type() {
+    for keys_only in [false, true] {
+        let postgres = Postgres::start().await;
+        let mut released = schema::SCHEMA_2_SQL.replace(r#""products""#, r#""items""#);
+        let mut setup = PgSetup::new("items", "id");
+        if keys_only {
+            released =
+                released.replace("ARRAY['id']::name[], true);", "ARRAY['id']::name[], false);");
+            setup = setup.keys_only();
+        }
+        postgres.run(&format!("{ITEMS} {released}")).await;
+        let table = PgTable::with_setup(postgres.pool(), setup);
+        let gate = started(builder(table.clone()).name("on-schema-2")).await;
+        assert!(logs_of("on-schema-2").contains("schema 2"));
+        let replica = cached(&gate, postgres.pool()).await.ok();
+        assert_eq!(replica.is_none(), keys_only);
+        if let Some(replica) = &replica {
+            until_cached(replica, 7).await;
+        }
+
+        table.install().await.unwrap();
+        // A replica of that release may run its own install at its next start.
+        postgres.run(&format!("{released} UPDATE items SET id = 500 WHERE id = 1")).await;
+        assert_survives(&gate, 500).await;
+        assert_eq!((gate.status().builds(), postgres.number(VERSION).await), (1, 3));
+        if let Some(replica) = &replica {
+            replica.catch_up().await.unwrap();
+            assert_name(replica, 7, "old").await;
+            assert_eq!(replica.status().lookups(), 1);
+        }
+        postgres.run("ALTER TABLE items ALTER id TYPE int").await;
+    }
 }

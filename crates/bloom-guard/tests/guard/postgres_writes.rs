@@ -157,9 +157,11 @@ async fn a_guard_works_through_pgbouncer_and_notices_a_crash_behind_it() {
     postgres.run(ITEMS).await;
     let bouncer = PgBouncer::start(postgres.port).await;
     let pool = sqlx::PgPool::connect_lazy(&Postgres::url_for("postgres", bouncer.port)).unwrap();
-    let table = PgTable::new(pool, "items", "id");
+    let table = PgTable::new(pool.clone(), "items", "id");
     table.install().await.unwrap();
     let gates = [started::<i64>(builder(table.clone())).await, started(builder(table)).await];
+    // PgBouncer turns away the user's own pool too, and that is a loader's.
+    assert_setup_error(cached(&gates[0], pool).await, &["extra_float_digits(None)"]);
     for id in 500..550 {
         postgres.run(&format!("INSERT INTO items VALUES ({id}, '')")).await;
         gates[0].rebuild();

@@ -123,7 +123,7 @@ async fn a_sentinel_failover_with_passwords_and_tls() {
     until_cached(&replica, 7).await;
     world.leave_placeholder(&replica, 8).await;
     eventually("the standby has both", async || {
-        standby.query::<u8>("EXISTS items:{18}:7 items:{18}:8").await == 2
+        standby.query::<Vec<String>>("KEYS items:*:[78]").await.len() == 2
     })
     .await;
 

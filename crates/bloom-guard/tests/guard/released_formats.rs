@@ -3,7 +3,10 @@
 use bloom_guard::{PgLoader, RedisCache};
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::{schema::RELEASED_SQL, *};
+use crate::{
+    schema::{RELEASED_SQL, SCHEMA_2_SQL},
+    *,
+};
 
 /// The keys of the released demo: a value for 7, a placeholder for 8 and a lease for 9.
 const REDIS: &str = include_str!("../fixtures/version-1.redis");
@@ -11,10 +14,12 @@ const REDIS: &str = include_str!("../fixtures/version-1.redis");
 #[test]
 fn the_released_sql_is_as_it_was_released() {
     assert_eq!(xxh3_64(RELEASED_SQL.as_bytes()), 14_684_997_887_058_131_236);
+    assert_eq!(xxh3_64(SCHEMA_2_SQL.as_bytes()), 3_510_699_424_606_600_055);
 }
 
+/// They do not say which loader they are from, and replicas of the release may still be using them.
 #[tokio::test]
-async fn the_released_redis_entries_are_served() {
+async fn the_released_redis_entries_are_misses_and_are_left_alone() {
     for schema in Schema::ALL {
         let world = World::on_schema(schema).await;
         let (net, gate) = (world.net(), started(world.builder()).await);
@@ -44,10 +49,11 @@ async fn the_released_redis_entries_are_served() {
         let cache = RedisCache::new(&net.redis.url(), "products:v1").unwrap();
         let read_through = gate.read_through(cache, PgLoader::new(net.pool(), BY_ID));
         let replica: Replica = read_through.cache_deadline(PATIENT).start().await.unwrap();
-        let behind_the_lease = get_later(&replica, 9);
-        assert_name(&replica, 7, "Product 7").await;
-        assert_eq!((name_of(&replica, 8).await, replica.status().lookups()), (None, 0));
-        net.redis.run("DEL products:v1:{18}:9").await;
-        assert!(behind_the_lease.await.unwrap().unwrap().is_some());
+        assert_name(&replica, 7, "old").await;
+        assert_name(&replica, 9, "old").await;
+        assert_eq!((name_of(&replica, 8).await, replica.status().lookups()), (None, 3));
+        for (key, content) in entries.lines().map(|line| line.split_once(' ').unwrap()) {
+            assert_eq!(net.redis.query::<String>(&format!("GET {key}")).await, content);
+        }
     }
 }

@@ -51,7 +51,6 @@ async fn one_replica_deletes_a_million_keys_for_all() {
     lookups_for(&replicas[0], 1..=200).await;
     world.net().redis.run("CONFIG RESETSTAT").await;
     world.run("UPDATE items SET name = 'changed' WHERE id > 100").await;
-    let updated = std::time::Instant::now();
     for replica in &replicas {
         eventually("it is in step", async || replica.catch_up().await.is_ok()).await;
         assert_eq!(lookups_for(replica, 1..=100).await, 0);
@@ -59,12 +58,7 @@ async fn one_replica_deletes_a_million_keys_for_all() {
     }
     let stats: String = world.net().redis.query("INFO commandstats").await;
     let deletes = stats.split("cmdstat_del:calls=").nth(1).unwrap().split(',').next().unwrap();
-    // On a slow machine, another replica takes over every 15 s.
-    let turns = 1 + updated.elapsed().as_secs() / 15;
-    assert!(
-        deletes.parse::<u64>().unwrap() < turns * 1000 + 500,
-        "{deletes} commands of 1,000 keys"
-    );
+    assert!(deletes.parse::<u64>().unwrap() < 1500, "{deletes} commands of 1,000 keys");
 }
 
 async fn a_row_whose_caller_gave_up_is_stored(world: World) {

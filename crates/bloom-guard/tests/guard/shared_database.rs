@@ -100,11 +100,9 @@ async fn a_guard_that_is_lost_or_broken_harms_no_other() {
         until_gate(other.gate(), state).await;
         assert_unharmed(&world, &replicas[0], id + 10).await;
     }
-    world
-        .net()
-        .redis
-        .run(r#"SET t1:{18}.cursor {"epoch":"","fingerprint":"","sequence":1,"bookmark":"9:3:'"}"#)
-        .await;
+    let (redis, garbled) =
+        (&world.net().redis, r#"{"epoch":"","fingerprint":"","sequence":1,"bookmark":"9:3:'"}"#);
+    redis.run(&format!("SET {}.cursor {garbled}", redis.stem("t1").await)).await;
     assert_unharmed(&world, &replicas[0], 600).await;
 }
 

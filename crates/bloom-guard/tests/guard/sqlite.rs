@@ -107,3 +107,13 @@ async fn a_statement_that_fails_half_way_costs_no_rebuild() {
     assert_eq!(gate.status().builds(), 1);
     assert_survives(&started(world.builder()).await, 501).await;
 }
+
+#[tokio::test]
+async fn writers_bound_the_log_while_no_replica_runs() {
+    let world = World::embedded().await;
+    world.insert_range(101, 3000).await;
+    world.run("UPDATE bloom_guard_log SET logged_at = datetime('now', '-1 day')").await;
+    world.insert_range(3001, 5000).await;
+    let entries = sqlx::query_scalar::<_, i64>("SELECT count(*) FROM bloom_guard_log");
+    assert_eq!(entries.fetch_one(world.sqlite().unwrap()).await.unwrap(), 2000);
+}

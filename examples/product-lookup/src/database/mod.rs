@@ -81,7 +81,8 @@ impl Database {
 
     pub fn postgres(options: PgConnectOptions) -> Self {
         let pool = PoolOptions::new().max_connections(16).acquire_timeout(Duration::from_secs(2));
-        Self::Postgres(pool.connect_lazy_with(options))
+        // PgBouncer turns away a client that sends this setting.
+        Self::Postgres(pool.connect_lazy_with(options.extra_float_digits(None)))
     }
 
     pub fn sqlite(options: SqliteConnectOptions) -> Self {
@@ -210,7 +211,7 @@ impl Database {
 }
 
 async fn upgrade(pool: &PgPool) -> Result<(), bloom_guard::Error> {
-    let is_current = "SELECT EXISTS (SELECT FROM bloom_guard.state WHERE version >= 2)";
+    let is_current = "SELECT EXISTS (SELECT FROM bloom_guard.state WHERE version >= 3)";
     if sqlx::query_scalar(is_current).fetch_one(pool).await? {
         return Ok(());
     }

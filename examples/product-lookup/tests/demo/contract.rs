@@ -188,7 +188,7 @@ async fn a_kill_or_a_failure_in_the_middle_of_a_save_leaves_the_snapshot_whole()
 #[test]
 fn the_migration_is_what_the_library_installs() {
     let installed = bloom_guard::PgSetup::new("products", "id").install_sql().unwrap();
-    assert!(include_str!("../../../../migrations/0003_bloom_guard.sql") == installed);
+    assert!(include_str!("../../../../migrations/0004_bloom_guard.sql") == installed);
 }
 
 #[tokio::test]

@@ -113,7 +113,7 @@ async fn a_released_replica_works_before_during_and_after_the_upgrade() {
         }
     };
     let (new, ()) = tokio::join!(upgrade, write);
-    assert_eq!(version().await, 2);
+    assert_eq!(version().await, 3);
 
     let restarted = start_released(&environment).await;
     let replicas = [&old, &new, &restarted];
@@ -129,10 +129,12 @@ async fn a_released_replica_works_before_during_and_after_the_upgrade() {
     for _ in 0..5 {
         assert_follow_writes(&replicas, &postgres, &ids).await;
     }
-    // Each serves what another has cached, and none discards the others' entries.
-    for (id, loader) in (1..).zip(replicas) {
+    // Each keeps what it has cached, and none discards the others' entries.
+    for id in 1..=3 {
         let request = format!("GET /products/{id}");
-        loader.public(&request).await;
+        for loader in [&old, &new] {
+            loader.public(&request).await;
+        }
         for replica in replicas {
             let before = replica.status().await["lookups"].clone();
             assert_eq!(replica.public(&request).await.0, 200);

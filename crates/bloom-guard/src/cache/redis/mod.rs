@@ -1,5 +1,5 @@
-//! Redis as a cache. A shard's keys are `PREFIX:{TAG}.stamp`, `PREFIX:{TAG}.cursor` and
-//! `PREFIX:{TAG}:KEY`. The name of a fold, if there is one, follows the prefix.
+//! Redis as a cache. A shard's keys are `PREFIX:NAMESPACE:{TAG}` followed by `.stamp`, `.cursor` or
+//! `:KEY`.
 
 mod server;
 
@@ -9,12 +9,12 @@ use std::{
     time::Duration,
 };
 
-use arc_swap::ArcSwapOption;
+use arc_swap::{ArcSwap, ArcSwapOption};
 use async_trait::async_trait;
 use redis::{Cmd, Pipeline, RedisWrite, Script};
 
 use self::server::{Connection, Server, failure};
-use super::store::{Cache, Generation, Shard, Stamp, Store, Swap};
+use super::store::{Cache, Generation, Namespace, Shard, Stamp, Store, Swap};
 use crate::{
     Error,
     source::{Cursor, Position},
@@ -27,22 +27,24 @@ const TAGS: [u16; 16] = [18, 249, 72, 223, 19, 2, 64, 222, 265, 34, 404, 155, 26
 const KEYS_PER_COMMAND: usize = 1000;
 
 static DELETE: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("delete.lua")));
+static PUT: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("put.lua")));
 static SWAP: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("swap.lua")));
 static MOVE: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("move.lua")));
 
 /// A cache in Redis or Valkey, which all replicas share.
 ///
-/// The prefix names one guard and one version of its value. Change it whenever the value's type or
-/// the loader's query changes; both versions then stay right during a rolling deploy.
+/// All its keys begin with the prefix. Guards may share one: each keeps to the entries that were
+/// loaded from its own database and table, by its own loader, for its own type of value.
 ///
 /// ```
-/// let cache = bloom_guard::RedisCache::new("redis://:password@127.0.0.1:6379/0", "products:v1")?;
+/// let cache = bloom_guard::RedisCache::new("redis://:password@127.0.0.1:6379/0", "products")?;
 /// # Ok::<(), bloom_guard::Error>(())
 /// ```
 pub struct RedisCache {
     server: Server,
+    prefix: String,
     /// What each shard's keys begin with.
-    stems: Vec<String>,
+    stems: ArcSwap<Vec<String>>,
     connection: ArcSwapOption<Connection>,
 }
 
@@ -59,7 +61,7 @@ impl RedisCache {
     ///
     /// ```
     /// let sentinels = ["redis://10.0.0.1:26379", "redis://10.0.0.2:26379"];
-    /// bloom_guard::RedisCache::sentinel(sentinels, "redis://:password@mymaster/0", "products:v1")?;
+    /// bloom_guard::RedisCache::sentinel(sentinels, "redis://:password@mymaster/0", "products")?;
     /// # Ok::<(), bloom_guard::Error>(())
     /// ```
     pub fn sentinel(
@@ -89,8 +91,12 @@ impl RedisCache {
 
     fn on(server: Server, prefix: &str, shards: usize) -> Self {
         let prefix = without_braces(prefix);
-        let stems = TAGS[..shards].iter().map(|tag| format!("{prefix}:{{{tag}}}")).collect();
-        Self { server, stems, connection: ArcSwapOption::empty() }
+        let stems = ArcSwap::from_pointee(stems(&prefix, Namespace(0), shards));
+        Self { server, prefix, stems, connection: ArcSwapOption::empty() }
+    }
+
+    fn note_key(&self, namespace: Namespace) -> String {
+        stems(&self.prefix, namespace, 1).concat() + ".note"
     }
 
     fn connection(&self) -> Result<Connection, Error> {
@@ -99,13 +105,14 @@ impl RedisCache {
     }
 
     fn key(&self, shard: Shard, separator: &str, name: &str) -> String {
-        [&self.stems[shard.0], separator, name].concat()
+        [&self.stems.load()[shard.0], separator, name].concat()
     }
 
     /// Reads some of a shard's keys and then its stamp, all at the same instant. Every hit comes this
     /// way, so the keys are written straight into the command.
     fn mget(&self, shard: Shard, separator: &str, names: &[&str]) -> Cmd {
-        let (stem, count) = (&self.stems[shard.0], names.len() + 2);
+        let stems = self.stems.load();
+        let (stem, count) = (&stems[shard.0], names.len() + 2);
         let mut command = Cmd::with_capacity(count, count * (stem.len() + 16));
         command.arg("MGET");
         for (separator, name) in names.iter().map(|name| (separator, *name)).chain([(".", "stamp")])
@@ -168,6 +175,10 @@ impl RedisCache {
     }
 }
 
+fn stems(prefix: &str, Namespace(namespace): Namespace, shards: usize) -> Vec<String> {
+    TAGS[..shards].iter().map(|tag| format!("{prefix}:{namespace:016x}:{{{tag}}}")).collect()
+}
+
 fn milliseconds(lifetime: Duration) -> u64 {
     (lifetime.as_millis() as u64).max(1)
 }
@@ -187,7 +198,7 @@ fn parse_stamp(bytes: &[u8]) -> Option<Stamp> {
 impl fmt::Debug for RedisCache {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         // The server's URLs hold passwords.
-        f.debug_struct("RedisCache").field("keys", &self.stems).finish_non_exhaustive()
+        f.debug_struct("RedisCache").field("prefix", &self.prefix).finish_non_exhaustive()
     }
 }
 
@@ -196,12 +207,28 @@ impl Cache for RedisCache {}
 #[async_trait]
 impl Store for RedisCache {
     fn shards(&self) -> usize {
-        self.stems.len()
+        self.stems.load().len()
     }
 
-    fn set_fold(&mut self, name: &str) {
-        let before_tag = format!("{}:{{", without_braces(name));
-        self.stems.iter_mut().for_each(|stem| *stem = stem.replacen('{', &before_tag, 1));
+    fn is_shared(&self) -> bool {
+        true
+    }
+
+    fn enter(&self, namespace: Namespace) {
+        self.stems.store(Arc::new(stems(&self.prefix, namespace, self.shards())));
+    }
+
+    async fn set_note(&self, name: Namespace, text: &str, lifetime: Duration) -> Result<(), Error> {
+        let mut set = redis::cmd("SET");
+        set.arg(self.note_key(name)).arg(text).arg("PX").arg(milliseconds(lifetime));
+        set.exec_async(&mut self.connection()?).await.map_err(failure)
+    }
+
+    async fn note(&self, name: Namespace) -> Result<Option<Vec<u8>>, Error> {
+        let mut get = redis::cmd("MGET");
+        get.arg(self.note_key(name));
+        let (note,) = get.query_async(&mut self.connection()?).await.map_err(failure)?;
+        Ok(note)
     }
 
     async fn connect(&self) -> Result<(), Error> {
@@ -243,6 +270,22 @@ impl Store for RedisCache {
             call.arg(bytes).arg(milliseconds(lifetime));
         }
         call.invoke_async(&mut self.connection()?).await.map_err(failure)
+    }
+
+    async fn put(
+        &self,
+        shard: Shard,
+        keys: &[String],
+        bytes: &[u8],
+        lifetime: Duration,
+    ) -> Result<(), Error> {
+        for batch in keys.chunks(KEYS_PER_COMMAND) {
+            let keys: Vec<_> = batch.iter().map(|key| self.key(shard, ":", key)).collect();
+            let mut call = PUT.key(keys);
+            call.arg(bytes).arg(milliseconds(lifetime));
+            call.invoke_async::<()>(&mut self.connection()?).await.map_err(failure)?;
+        }
+        Ok(())
     }
 
     async fn head(&self, shard: Shard) -> Result<(Option<Stamp>, Option<Cursor>), Error> {

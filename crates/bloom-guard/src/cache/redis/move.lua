@@ -29,4 +29,6 @@ end
 if KEYS[4] then
     redis.call('DEL', unpack(KEYS, 4))
 end
-redis.call('MSET', KEYS[1], ARGV[2], KEYS[2], ARGV[3])
+-- A namespace that no replica uses any more leaves nothing behind after 30 days.
+redis.call('SET', KEYS[2], ARGV[3], 'EX', 2592000)
+redis.call('SET', KEYS[1], ARGV[2], 'EX', 2592000)

@@ -7,7 +7,7 @@ use super::{
     respond::{page, readiness},
     single::admin_router,
 };
-use crate::{Guard, RowKey, Status};
+use crate::{Error, Guard, RowKey, Status};
 
 const PAGE: &str = concat!(include_str!("head.html"), include_str!("overview.html"));
 
@@ -41,6 +41,7 @@ pub struct AdminRouter {
 struct Listed {
     path: String,
     status: Box<dyn Fn() -> Status + Send + Sync>,
+    is_awaited: bool,
 }
 
 #[derive(Serialize)]
@@ -67,7 +68,23 @@ impl AdminRouter {
         let path = self.free_path(guard.front_gate().controls().name());
         self.routes = self.routes.nest(&format!("/{path}"), admin_router(guard));
         let guard = guard.clone();
-        self.guards.push(Listed { path, status: Box::new(move || guard.full_status()) });
+        self.guards.push(Listed {
+            path,
+            status: Box::new(move || guard.full_status()),
+            is_awaited: true,
+        });
+        self
+    }
+
+    /// Adds a line for a guard whose `start()` has failed, with the cause. If that is a fault of its
+    /// set-up, `/ready` does not wait for it, since the other guards work without it.
+    pub fn with_unstarted(mut self, name: &str, error: &Error) -> Self {
+        let (path, status) = (self.free_path(name), Status::unstarted(name, error));
+        self.guards.push(Listed {
+            path,
+            status: Box::new(move || status.clone()),
+            is_awaited: !error.is_setup(),
+        });
         self
     }
 
@@ -97,8 +114,10 @@ impl AdminRouter {
 
 fn overview(guards: &[Listed]) -> Overview {
     let line = |guard: &Listed| Line { path: guard.path.clone(), status: (guard.status)() };
-    let guards: Vec<Line> = guards.iter().map(line).collect();
-    Overview { ready: guards.iter().all(|line| line.status.is_ready()), guards }
+    let lines: Vec<Line> = guards.iter().map(line).collect();
+    let ready =
+        guards.iter().zip(&lines).all(|(guard, line)| line.status.ready || !guard.is_awaited);
+    Overview { ready, guards: lines }
 }
 
 impl fmt::Debug for AdminRouter {

@@ -1,22 +1,17 @@
-//! One URL for two drivers: sqlx runs statements, and mysql_async reads the binlog.
+//! Where the server is. sqlx runs statements there, and `login` opens the binlog's connections.
 
 use std::path::PathBuf;
 
-use mysql_async::{ClientIdentity, Conn, DriverError, Opts, OptsBuilder, SslOpts};
-use sqlx::{
-    ConnectOptions,
-    mysql::{MySqlConnectOptions, MySqlSslMode},
-};
+use percent_encoding::percent_decode_str;
+use sqlx::{ConnectOptions, mysql::MySqlConnectOptions};
 use url::Url;
 
 use crate::{Error, server_url};
 
-/// The protocol's own limit. One row of any table comes as one packet.
-const MAX_PACKET_BYTES: usize = 1 << 30;
-
 pub(super) struct Address {
-    pub for_statements: MySqlConnectOptions,
-    for_stream: Opts,
+    pub options: MySqlConnectOptions,
+    /// sqlx does not give back the password and the files that it has read from this.
+    url: Url,
 }
 
 impl Address {
@@ -28,53 +23,29 @@ impl Address {
 
     fn try_parse(url: &str) -> Option<Self> {
         let url = Url::parse(url).ok().filter(|url| matches!(url.scheme(), "mysql" | "mariadb"))?;
-        let options = MySqlConnectOptions::from_url(&url).ok()?;
-        let mut plain = url.clone();
-        plain.set_query(None);
-        plain.set_scheme("mysql").ok()?;
-        let for_stream = OptsBuilder::from_opts(Opts::from_url(plain.as_str()).ok()?)
-            .user(Some(options.get_username()))
-            .socket(options.get_socket().map(|path| path.to_string_lossy()))
-            .prefer_socket(false)
-            .max_allowed_packet(Some(MAX_PACKET_BYTES))
-            // On a socket, mysql_async would announce TLS and then not use it.
-            .ssl_opts(tls(&url, options.get_ssl_mode()).filter(|_| options.get_socket().is_none()));
-        Some(Self { for_statements: options, for_stream: for_stream.into() })
+        Some(Self { options: MySqlConnectOptions::from_url(&url).ok()?, url })
     }
 
     pub(super) fn database(&self) -> Option<&str> {
-        self.for_statements.get_database()
+        self.options.get_database()
     }
 
-    pub(super) async fn connect_for_stream(&self) -> mysql_async::Result<Conn> {
-        let may_be_plain = matches!(self.for_statements.get_ssl_mode(), MySqlSslMode::Preferred);
-        match Conn::new(self.for_stream.clone()).await {
-            Err(mysql_async::Error::Driver(DriverError::NoClientSslFlagFromServer))
-                if may_be_plain =>
-            {
-                Conn::new(OptsBuilder::from_opts(self.for_stream.clone()).ssl_opts(None)).await
-            }
-            connected => connected,
-        }
+    /// An IPv6 address comes without its brackets.
+    pub(super) fn host(&self) -> &str {
+        self.options.get_host().trim_matches(['[', ']'])
     }
-}
 
-fn tls(url: &Url, mode: MySqlSslMode) -> Option<SslOpts> {
-    let (checks_issuer, checks_name) = match mode {
-        MySqlSslMode::Disabled => return None,
-        MySqlSslMode::Preferred | MySqlSslMode::Required => (false, false),
-        MySqlSslMode::VerifyCa => (true, false),
-        MySqlSslMode::VerifyIdentity => (true, true),
-    };
-    let file = |name: &str| {
-        let (_, path) = url.query_pairs().find(|(key, _)| key.replace('-', "") == name)?;
-        Some(PathBuf::from(&*path).into())
-    };
-    let identity = file("sslcert").zip(file("sslkey"));
-    let options = SslOpts::default()
-        .with_danger_accept_invalid_certs(!checks_issuer)
-        .with_danger_skip_domain_validation(!checks_name)
-        .with_root_certs(file("sslca").into_iter().collect())
-        .with_client_identity(identity.map(|(chain, key)| ClientIdentity::new(chain, key)));
-    Some(options)
+    pub(super) fn password(&self) -> Vec<u8> {
+        percent_decode_str(self.url.password().unwrap_or_default()).collect()
+    }
+
+    /// `name` is written without hyphens, and the URL may have them.
+    pub(super) fn parameter(&self, name: &str) -> Option<String> {
+        let named = self.url.query_pairs().filter(|(key, _)| key.replace('-', "") == name);
+        named.last().map(|(_, value)| value.into())
+    }
+
+    pub(super) fn file(&self, parameter: &str) -> Option<PathBuf> {
+        self.parameter(parameter).map(Into::into)
+    }
 }

@@ -94,6 +94,18 @@ impl Catalog {
         })
     }
 
+    /// Whether one lacks any of these columns, but for those that number themselves.
+    pub(super) fn has_unique_index_without(&self, columns: &[String]) -> bool {
+        let is_counter = |name: &String| {
+            self.column(name).is_some_and(|(_, column)| column.extra.contains("auto_increment"))
+        };
+        let has_all = |index: &Index| {
+            let has = |name: &String| index.columns.iter().any(|own| is_same_column(own, name));
+            columns.iter().all(|name| has(name) || is_counter(name))
+        };
+        self.indexes.iter().any(|index| index.is_unique && !has_all(index))
+    }
+
     /// The column, and its place in a row.
     pub(super) fn column(&self, name: &str) -> Option<(usize, &Column)> {
         self.columns.iter().enumerate().find(|(_, column)| is_same_column(&column.name, name))

@@ -1,42 +1,14 @@
 //! What one event of the binlog means for one guard.
 
-use mysql_async::binlog::{
-    EventType::{self, *},
-    events::{Event, EventData, RowsEventData, TableMapEvent},
-};
-
 use super::{
+    event::Event,
     layout::{Layout, TableLayout},
-    rows::{Rows, Value},
-    statement::Statement,
-    stream::{Stream, is_heartbeat},
+    rows::{Rows, RowsFormat, TableMap, Value},
 };
 use crate::{
     key::join_parts,
     source::{Lost, Op},
 };
-
-/// Events that say nothing of rows.
-const BOOKKEEPING: [EventType; 16] = [
-    ROTATE_EVENT,
-    FORMAT_DESCRIPTION_EVENT,
-    TABLE_MAP_EVENT,
-    XID_EVENT,
-    XA_PREPARE_LOG_EVENT,
-    GTID_EVENT,
-    GTID_TAGGED_LOG_EVENT,
-    ANONYMOUS_GTID_EVENT,
-    PREVIOUS_GTIDS_EVENT,
-    ROWS_QUERY_EVENT,
-    IGNORABLE_EVENT,
-    INTVAR_EVENT,
-    RAND_EVENT,
-    USER_VAR_EVENT,
-    TRANSACTION_CONTEXT_EVENT,
-    VIEW_CHANGE_EVENT,
-];
-/// MariaDB's comments, checkpoints, transaction ids and start of encryption.
-const MARIADB_BOOKKEEPING: [u8; 5] = [160, 161, 162, 163, 164];
 
 pub(super) struct Change {
     /// The table's index in the layout.
@@ -44,52 +16,26 @@ pub(super) struct Change {
     pub op: Op,
     /// `None` for an update or a delete that was logged without its key.
     pub key: Option<String>,
+    /// An update that was logged without a part of its key, which is then taken to be unchanged.
+    pub is_key_assumed: bool,
 }
 
-/// An event, read as far as all guards need it.
-pub(super) enum Logged<'a> {
-    Nothing,
-    Statement(Statement),
-    Rows(RowsEventData<'a>, &'a TableMapEvent<'static>),
-    Unreadable,
-}
-
-impl<'a> Logged<'a> {
-    pub(super) fn new(event: &'a Event, stream: &'a Stream) -> Self {
-        let kind = event.header().event_type_raw();
-        let is_known = BOOKKEEPING.iter().any(|known| *known as u8 == kind);
-        if is_known || MARIADB_BOOKKEEPING.contains(&kind) || is_heartbeat(event) {
-            return Self::Nothing;
-        }
-        match event.read_data() {
-            Ok(Some(EventData::QueryEvent(query))) => {
-                Self::Statement(Statement::new(&query.query(), &query.schema()))
-            }
-            Ok(Some(EventData::RowsEvent(rows))) => stream
-                .table(rows.table_id())
-                .map_or(Self::Unreadable, |table| Self::Rows(rows, table)),
-            // That includes a compressed transaction, since the driver hides a failure to unpack it.
-            _ => Self::Unreadable,
-        }
-    }
-
+impl Event {
     pub(super) fn changes(&self, layout: &Layout) -> Result<Vec<Change>, Lost> {
         let mut changes = Vec::new();
         for (index, table) in layout.tables.iter().enumerate() {
             match self {
-                Self::Nothing => {}
-                Self::Unreadable => return Err(Lost::Unreadable),
+                Self::Unreadable(lost) => return Err(*lost),
                 Self::Statement(statement) => {
                     statement.ensure_untouched(&table.schema, &table.name)?
                 }
-                Self::Rows(rows, map)
-                    if table.is_named(&map.database_name(), &map.table_name()) =>
-                {
-                    read_rows(rows, map, table, |op, key| {
-                        changes.push(Change { table: index, op, key })
+                Self::Rows(map, rows) if table.is_named(&map.schema, &map.name) => {
+                    let (format, rows) = rows.as_ref().map_err(|lost| *lost)?;
+                    read_rows(*format, rows, map, table, |op, key, is_key_assumed| {
+                        changes.push(Change { table: index, op, key, is_key_assumed })
                     })?;
                 }
-                Self::Rows(..) => {}
+                Self::Nothing | Self::Rows(..) => {}
             }
         }
         Ok(changes)
@@ -97,19 +43,22 @@ impl<'a> Logged<'a> {
 }
 
 fn read_rows(
-    event: &RowsEventData<'_>,
-    map: &TableMapEvent<'_>,
+    format: RowsFormat,
+    bytes: &[u8],
+    map: &TableMap,
     table: &TableLayout,
-    mut push: impl FnMut(Op, Option<String>),
+    mut push: impl FnMut(Op, Option<String>, bool),
 ) -> Result<(), Lost> {
-    if map.columns_count() != table.column_count as u64 {
+    if map.column_count() != table.column_count {
         return Err(Lost::Schema);
     }
-    let mut rows = Rows::new(event, map, &table.key).ok_or(Lost::Unreadable)?;
+    let mut rows = Rows::new(format, bytes, map, &table.key).ok_or(Lost::Unreadable)?;
     // An event has at least one row, even if that takes no bytes and so can't be read.
     loop {
         let [before, after] = rows.next().ok_or(Lost::Unreadable)?;
         let is_key_written = after.iter().flatten().any(|value| *value != Value::NotLogged);
+        let is_key_assumed = after.iter().flatten().any(|value| *value == Value::NotLogged);
+        let mut push = |op, key| push(op, key, is_key_assumed);
         let old = before.as_ref().map(|before| key_in(table, before, &[]));
         let new = after.map(|after| key_in(table, &after, before.as_deref().unwrap_or_default()));
         match (old, new) {

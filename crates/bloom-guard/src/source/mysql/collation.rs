@@ -21,7 +21,7 @@ use crate::{Error, KeyKind, key::Learned, source::deadline::TimeSlice};
 /// These hold texts equal only if they differ in spaces at the end.
 const EXACT: [&str; 3] = ["utf8mb4_bin", "utf8mb4_0900_bin", "utf8mb4_nopad_bin"];
 /// A test holds each against both servers.
-const WEIGHED: [&str; 9] = [
+const WEIGHED: [&str; 11] = [
     "utf8mb4_0900_ai_ci",
     "utf8mb4_general_ci",
     "utf8mb4_unicode_ci",
@@ -31,6 +31,8 @@ const WEIGHED: [&str; 9] = [
     "utf8mb3_bin",
     "ascii_general_ci",
     "ascii_bin",
+    "latin1_swedish_ci",
+    "latin1_bin",
 ];
 
 /// The table has planes 0 to 2 and the start of plane 14. Any other character either equals no

@@ -1,6 +1,6 @@
 //! How one column of a key is stored: in the binlog, in a query's result, and as a literal.
 
-use std::fmt;
+use std::{borrow::Cow, fmt};
 
 use serde::Serialize;
 use uuid::Uuid;
@@ -8,6 +8,7 @@ use uuid::Uuid;
 use super::{
     catalog::Column,
     session::{hex, identifier, literal},
+    wire::little_endian,
 };
 use crate::KeyKind;
 
@@ -44,7 +45,7 @@ pub(super) enum Storage {
 pub(super) enum Stored<'a> {
     Integer(i128),
     Uuid(Uuid),
-    Text(&'a str),
+    Text(Cow<'a, str>),
 }
 
 impl Storage {
@@ -100,6 +101,9 @@ impl Storage {
                 }))
             }
             Self::Uuid => padded_uuid(bytes, false),
+            Self::Text { ref collation } if collation.starts_with("latin1_") => {
+                Some(Stored::Text(from_latin1(bytes).into()))
+            }
             _ => self.selected(bytes),
         }
     }
@@ -113,7 +117,7 @@ impl Storage {
             Self::Uuid | Self::UuidText => {
                 Uuid::try_parse(text()?.trim_end()).ok().map(Stored::Uuid)
             }
-            Self::Text { .. } => text().map(Stored::Text),
+            Self::Text { .. } => text().map(|text| Stored::Text(text.into())),
         }
     }
 }
@@ -172,6 +176,9 @@ impl fmt::Display for Stored<'_> {
     }
 }
 
-pub(super) fn little_endian(bytes: &[u8]) -> u64 {
-    bytes.iter().rev().fold(0, |number, byte| number << 8 | u64::from(*byte))
+/// What MySQL calls latin1 is Windows-1252, which has these in place of the second range of controls.
+fn from_latin1(bytes: &[u8]) -> String {
+    const FROM_128: &str = "€\u{81}‚ƒ„…†‡ˆ‰Š‹Œ\u{8d}Ž\u{8f}\u{90}‘’“”•–—˜™š›œ\u{9d}žŸ";
+    let special = |byte: u8| FROM_128.chars().nth(byte.checked_sub(128)?.into());
+    bytes.iter().map(|byte| special(*byte).unwrap_or(char::from(*byte))).collect()
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{head::HeadReader, journal::Journal, session::Session, shared::MySql};
+use super::{head::HeadReader, session::Session, shared::MySql, stream::Stream};
 use crate::{Error, source::deadline::Progress};
 
 pub(crate) struct Connection {
@@ -10,7 +10,7 @@ pub(crate) struct Connection {
     pub(super) session: Session,
     pub(super) heads: HeadReader,
     /// Only the connection that makes the shared poll has one.
-    pub(super) journal: Option<Journal>,
+    pub(super) stream: Option<Stream>,
     pub(super) progress: Arc<Progress>,
 }
 
@@ -22,7 +22,7 @@ impl Connection {
             database: database.clone(),
             session,
             heads,
-            journal: None,
+            stream: None,
             progress: Arc::default(),
         })
     }

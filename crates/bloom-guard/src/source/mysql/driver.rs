@@ -36,9 +36,14 @@ impl Database for MySql {
         Some(CONNECTION_LIFETIME)
     }
 
-    async fn are_settled(&self, table: &Followed, keys: &[&str]) -> bool {
-        let Some(layout) = table.for_cache.load_full() else { return false };
-        self.locks.are_free(&self.address, &layout, keys).await
+    fn address(&self) -> String {
+        let url = &self.address.options;
+        format!("{}:{} {:?}", url.get_host(), url.get_port(), url.get_socket())
+    }
+
+    async fn unsettled(&self, table: &Followed, keys: &[&str]) -> Option<Vec<String>> {
+        let layout = table.for_cache.load_full()?;
+        self.settled.unsettled(&self.address, &layout, keys).await
     }
 }
 
@@ -54,9 +59,18 @@ impl database::Connection for Connection {
     ) -> Result<(Checked, Vec<String>), Error> {
         let lost_places = self.database.lost_places.load(Relaxed);
         let (layout, warnings) = table.check(self, interest).await?;
-        let checked =
-            Checked { table: table.clone(), interest, layout: layout.into(), lost_places };
+        let (table, server) = (table.clone(), self.heads.server().to_owned());
+        let checked = Checked { table, interest, layout: layout.into(), lost_places, server };
         Ok((checked, warnings.iter().map(Fault::to_string).collect()))
+    }
+
+    fn origin(Checked { server, layout, .. }: &Checked) -> String {
+        let layout = layout.load();
+        let tables = layout.tables.iter().map(|table| {
+            let referring = table.referred_by.as_ref().map(|column| &column.name);
+            (table.qualified(), table.key_columns(""), referring)
+        });
+        serde_json::json!([server, tables.collect::<Vec<_>>()]).to_string()
     }
 
     async fn head(
@@ -76,7 +90,7 @@ impl database::Connection for Connection {
         reads: &[Read<'_, Checked>],
         on_change: OnChange<'_>,
     ) -> Result<Vec<Polled>, Error> {
-        self.database.locks.close_old_connections();
+        self.database.settled.close_old_connections();
         match reads {
             [read @ Read { is_shared: false, .. }] => {
                 Ok(vec![self.poll_apart(read, |op, key| on_change(0, op, key)).await?])

@@ -30,6 +30,7 @@ pub(crate) struct Checked {
     pub(super) interest: Interest,
     pub(super) layout: ArcSwap<Layout>,
     pub(super) lost_places: u64,
+    pub(super) server: String,
 }
 
 impl Followed {

@@ -76,11 +76,23 @@ impl Head {
 /// What one connection knows of its server.
 pub(super) struct HeadReader {
     run: String,
-    /// A reset of the binlog uses old places again, and leaves no other trace than this count.
-    resets: String,
+    counts: Counts,
     counted_at: Instant,
+    /// How far the server has applied another's changes, which its own binlog may lack.
+    replicated: String,
     was_primary_at: Option<Instant>,
     last: Place,
+}
+
+/// What leaves no other trace than a count.
+#[derive(Default, PartialEq)]
+struct Counts {
+    /// A reset of the binlog uses old places again.
+    resets: u64,
+    /// Replication may have run, and been taken down again, between two polls.
+    replication_starts: u64,
+    /// Only MariaDB counts them.
+    running_channels: u64,
 }
 
 /// A query for [`Head::run`]. A crash can lose the end of the binlog, so each start counts as new.
@@ -104,18 +116,63 @@ impl HeadReader {
     pub(super) async fn begin(session: &mut Session) -> Result<Self, Error> {
         Ok(Self {
             run: session.value(&instance_sql(session.flavor)).await?,
-            resets: count_resets(session).await?,
+            counts: Counts::read(session).await?,
+            replicated: String::new(),
             counted_at: Instant::now(),
             was_primary_at: None,
             last: Place::default(),
         })
     }
 
+    /// The server's id, which stays through a restart.
+    pub(super) fn server(&self) -> &str {
+        self.run.rsplit_once(' ').map_or("", |(server, _started_at)| server)
+    }
+
+    /// Why the server may lack the newest rows, if it may.
+    pub(super) async fn role_fault(
+        &mut self,
+        session: &mut Session,
+    ) -> Result<Option<Fault>, Error> {
+        let (read_only, replicated, mut is_replicating) = match session.flavor {
+            Flavor::MySql => {
+                let rows = session.table::<22>("SHOW REPLICA STATUS; SELECT @@read_only").await?;
+                let ([read_only, ..], channels) =
+                    rows.split_last().ok_or(sqlx::Error::RowNotFound)?;
+                // These columns have the source's file and offset, and whether each thread runs.
+                let places =
+                    channels.iter().map(|channel| format!("{}:{}", channel[9], channel[21]));
+                let runs = channels.iter().any(|channel| channel[10..12] != ["No", "No"]);
+                (read_only.clone(), places.collect(), runs)
+            }
+            // `SHOW REPLICA STATUS` would take one more right here.
+            Flavor::MariaDb => {
+                let row = session.table("SELECT @@read_only, @@gtid_slave_pos").await?.pop();
+                let [read_only, replicated] = row.ok_or(sqlx::Error::RowNotFound)?;
+                (read_only, replicated, false)
+            }
+        };
+        let has_moved = replicated != self.replicated;
+        self.replicated = replicated;
+        if has_moved || self.counts.running_channels > 0 {
+            self.recount(session).await?;
+            is_replicating |= self.counts.running_channels > 0;
+        }
+        let cause = if !matches!(&*read_only, "0" | "OFF") {
+            "the server is read-only, as a replica is, so it may lack the newest rows"
+        } else if is_replicating {
+            "the server is a replica, so its source's commits reach it late"
+        } else {
+            return Ok(None);
+        };
+        Ok(Some(Fault::new(cause, "connect to the primary")))
+    }
+
     pub(super) async fn head(&mut self, session: &mut Session) -> Result<Head, Error> {
         if self.was_primary_at.is_none_or(|at| at.elapsed() >= ROLE_CHECK) {
             let now = Instant::now();
-            if !matches!(&*session.value("SELECT @@read_only").await?, "0" | "OFF") {
-                return Err(Fault::as_error(&[read_only()]));
+            if let Some(fault) = self.role_fault(session).await? {
+                return Err(Fault::as_error(&[fault]));
             }
             self.was_primary_at = Some(now);
         }
@@ -127,10 +184,19 @@ impl HeadReader {
             // A place belongs to an epoch if the count was the same before it and after it.
             if !self.may_be_reset(place) || self.recount(session).await? {
                 self.last = place;
-                let epoch = format!("{} {} {}", self.run, self.resets, place.file >> FILE_BITS);
+                let epoch = self.epoch(place);
                 return Ok(Head { place, epoch, run: self.run.clone(), stem: stem.into() });
             }
         }
+    }
+
+    fn epoch(&self, place: Place) -> String {
+        let Counts { resets, replication_starts, .. } = self.counts;
+        let mut epoch = format!("{} {resets} {}", self.run, place.file >> FILE_BITS);
+        if replication_starts > 0 || !self.replicated.is_empty() {
+            epoch += &format!(" {replication_starts} {}", self.replicated);
+        }
+        epoch
     }
 
     /// Counting costs several times as much as the rest of a poll. A reset leads to the first file,
@@ -140,22 +206,27 @@ impl HeadReader {
         place.file == 1 || !has_only_grown || self.counted_at.elapsed() >= RESET_CHECK
     }
 
-    /// Says whether the count is as it was.
+    /// Says whether the counts are as they were.
     async fn recount(&mut self, session: &mut Session) -> Result<bool, Error> {
         self.counted_at = Instant::now();
-        let before = std::mem::replace(&mut self.resets, count_resets(session).await?);
-        Ok(before == self.resets)
+        let before = std::mem::replace(&mut self.counts, Counts::read(session).await?);
+        Ok(before == self.counts)
     }
 }
 
-async fn count_resets(session: &mut Session) -> Result<String, Error> {
-    let status = session.table("SHOW GLOBAL STATUS LIKE 'Com\\_reset'").await?.pop();
-    let [_, count] = status.ok_or(sqlx::Error::RowNotFound)?;
-    Ok(count)
-}
-
-pub(super) const PRIMARY: &str = "connect to the primary";
-
-pub(super) fn read_only() -> Fault {
-    Fault::new("the server is read-only, as a replica is, so it may lack the newest rows", PRIMARY)
+impl Counts {
+    async fn read(session: &mut Session) -> Result<Self, Error> {
+        let sql = "SHOW GLOBAL STATUS WHERE variable_name IN
+            ('Com_reset', 'Com_replica_start', 'Com_start_slave', 'Com_start_all_slaves', 'Slaves_running')";
+        let mut counts = Self::default();
+        for [name, count] in session.table(sql).await? {
+            let total = match &*name {
+                "Com_reset" => &mut counts.resets,
+                "Slaves_running" => &mut counts.running_channels,
+                _ => &mut counts.replication_starts,
+            };
+            *total += count.parse::<u64>().unwrap_or_default();
+        }
+        Ok(counts)
+    }
 }

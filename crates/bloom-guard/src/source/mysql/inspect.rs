@@ -87,7 +87,16 @@ impl Inspection {
             };
             let (schema, name) = (catalog.schema.clone(), catalog.name.clone());
             let column_count = catalog.columns.len() + catalog.hidden_columns;
-            tables.push(TableLayout { schema, name, ignores_case, column_count, key, referred_by });
+            tables.push(TableLayout {
+                schema,
+                name,
+                ignores_case,
+                column_count,
+                key,
+                referred_by,
+                columns: catalog.columns.iter().map(|column| column.name.clone()).collect(),
+                is_key_replaceable: catalog.has_unique_index_without(&watched.columns),
+            });
         }
         if needs == Needs::Rows {
             this.warnings.extend(advice::for_read_through(&setup.tables, &catalogs));

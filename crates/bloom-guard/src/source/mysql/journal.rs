@@ -1,4 +1,4 @@
-//! The stream that all guards share, and their recent changes.
+//! The recent changes of all guards, from the stream that they share.
 //!
 //! Not every follower takes part in every poll, so each finds here what it has yet to hear.
 
@@ -9,30 +9,19 @@ use std::{
     time::Duration,
 };
 
-use futures_util::FutureExt;
-use mysql_async::binlog::events::Event;
 use tokio::time::Instant;
 
-use super::{
-    changes::{Change, Logged},
-    head::Place,
-    layout::Layout,
-    stream::{Broken, Stream},
-};
-use crate::source::{
-    Lost,
-    deadline::{Progress, TimeSlice},
-};
+use super::{changes::Change, head::Place, layout::Layout, stream::Stream, wire::Broken};
+use crate::source::{Lost, deadline::Progress};
 
 /// About 15,000 changes. Whoever is further behind reads the binlog apart.
 const MAX_BYTES: usize = 1 << 20;
 const FORGET_AFTER: Duration = Duration::from_secs(60);
-/// Heartbeats come while nothing is written, and must not pile up.
-const READ_AHEAD: usize = 8;
 
 pub(super) struct Journal {
     pub epoch: String,
-    stream: Stream,
+    /// It has every change before this, which lies between two transactions.
+    pub place: Place,
     /// By the fingerprint of their layout.
     tracks: HashMap<String, Track>,
 }
@@ -50,43 +39,38 @@ struct Track {
 type Entry = Result<Change, Lost>;
 
 impl Journal {
-    pub(super) fn new(epoch: &str, stream: Stream) -> Self {
-        Self { epoch: epoch.into(), stream, tracks: HashMap::new() }
+    pub(super) fn new(epoch: &str, place: Place) -> Self {
+        Self { epoch: epoch.into(), place, tracks: HashMap::new() }
     }
 
     /// Keeps this layout's changes from now on, until nobody has asked for them in a while.
     pub(super) fn follow(&mut self, layout: &Arc<Layout>) {
-        let new = || Track::new(layout.clone(), self.stream.place);
+        let new = || Track::new(layout.clone(), self.place);
         self.tracks.entry(layout.fingerprint.clone()).or_insert_with(new).wanted_at =
             Instant::now();
     }
 
+    /// `stream` must be at the journal's place.
     pub(super) async fn read_up_to(
         &mut self,
         end: Place,
+        stream: &mut Stream,
         progress: &Progress,
     ) -> Result<(), Broken> {
         self.tracks.retain(|_, track| track.wanted_at.elapsed() < FORGET_AFTER);
-        let (start, mut slice) = (self.stream.place, TimeSlice::begin());
-        while self.stream.place < end {
-            let (place, event) = self.stream.next_noting(progress).await?;
-            self.note(place, &event, start, end);
-            slice.after_batch().await;
+        // A poll that broke off may have left these.
+        self.tracks.values_mut().for_each(|track| track.forget_from(self.place));
+        while stream.place < end {
+            let is_followed = |schema: &str, name: &str| {
+                self.tracks.values().any(|track| track.layout.has_table(schema, name))
+            };
+            let (place, event) = stream.next(is_followed, progress).await?;
+            for track in self.tracks.values_mut().filter(|track| track.from <= place) {
+                track.note(place, event.changes(&track.layout), self.place..end);
+            }
         }
-        for _ in 0..READ_AHEAD {
-            let Some(next) = self.stream.next().now_or_never() else { break };
-            let (place, event) = next?;
-            self.note(place, &event, start, end);
-        }
-        Ok(())
-    }
-
-    /// `start` and `end` are those of this poll's reading.
-    fn note(&mut self, place: Place, event: &Event, start: Place, end: Place) {
-        let logged = Logged::new(event, &self.stream);
-        for track in self.tracks.values_mut().filter(|track| track.from <= place) {
-            track.note(place, logged.changes(&track.layout), start..end);
-        }
+        self.place = stream.place;
+        stream.drain().await
     }
 
     pub(super) fn between(
@@ -104,15 +88,21 @@ impl Track {
         Self { layout, from, entries: VecDeque::new(), bytes: 0, wanted_at: Instant::now() }
     }
 
-    /// `poll` is the stretch that is being read. An event that is read ahead lies past it.
+    /// `poll` is the stretch that is being read.
     fn note(&mut self, place: Place, changes: Result<Vec<Change>, Lost>, poll: Range<Place>) {
         match changes {
             Ok(changes) => changes.into_iter().for_each(|change| self.push(place, Ok(change))),
             Err(lost) => self.push(place, Err(lost)),
         }
         // Its followers have a backlog already, so decoding more would only hold up the others.
-        if self.from > poll.start && place < poll.end {
+        if self.from > poll.start {
             (self.from, self.entries, self.bytes) = (poll.end, VecDeque::new(), 0);
+        }
+    }
+
+    fn forget_from(&mut self, place: Place) {
+        while let Some((_, entry)) = self.entries.pop_back_if(|(at, _)| *at >= place) {
+            self.bytes -= size(&entry);
         }
     }
 
@@ -153,18 +143,21 @@ mod tests {
     proptest! {
         #![proptest_config(crate::seeded(100))]
 
-        /// Each poll has some events of one large change each, and reads some more ahead.
+        /// Each poll has some events of one large change each. Its first attempt may break off.
         #[test]
-        fn a_track_has_every_change_of_a_stretch_or_says_that_it_has_not(polls in vec((1..14_u64, 0..4_u64), 1..6)) {
+        fn a_track_has_every_change_of_a_stretch_or_says_that_it_has_not(polls in vec((1..14_u64, 0..14_u64), 1..6)) {
             let at = |offset| Place { file: 1, offset };
-            let change = || vec![Change { table: 0, op: Op::Insert, key: Some("k".repeat(MAX_BYTES / 10)) }];
+            let change = || vec![Change { table: 0, op: Op::Insert, is_key_assumed: false, key: Some("k".repeat(MAX_BYTES / 10)) }];
             let (mut track, mut read) = (Track::new(Arc::default(), at(0)), 0);
-            for (events, ahead) in polls {
-                let (start, end) = (read, read + events);
-                read = end + ahead;
-                for place in (start..read).map(at) {
-                    if track.from <= place {
-                        track.note(place, Ok(change()), at(start)..at(end));
+            for (events, broken_off) in polls {
+                let start = read;
+                read += events;
+                for end in [read.min(start + broken_off), read] {
+                    track.forget_from(at(start));
+                    for place in (start..end).map(at) {
+                        if track.from <= place {
+                            track.note(place, Ok(change()), at(start)..at(read));
+                        }
                     }
                 }
                 for since in 0..read {

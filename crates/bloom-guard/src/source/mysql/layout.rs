@@ -31,6 +31,11 @@ pub(super) struct TableLayout {
     pub key: Vec<KeyColumn>,
     /// If set, the key is this table's own, and that column of the guarded table holds it.
     pub referred_by: Option<KeyColumn>,
+    #[serde(skip)]
+    pub columns: Vec<String>,
+    /// Whether a REPLACE can meet a row by another unique index, and so give it another key.
+    #[serde(skip)]
+    pub is_key_replaceable: bool,
 }
 
 impl Layout {
@@ -44,6 +49,10 @@ impl Layout {
     pub(super) fn kinds(&self) -> Option<KeyKinds> {
         let key = &self.tables.first()?.key;
         KeyKinds::new(&key.iter().map(|column| column.storage.kind()).collect::<Vec<_>>())
+    }
+
+    pub(super) fn has_table(&self, schema: &str, name: &str) -> bool {
+        self.tables.iter().any(|table| table.is_named(schema, name))
     }
 
     pub(super) fn guarded(&self) -> &TableLayout {
@@ -65,8 +74,12 @@ impl TableLayout {
 
     /// A query for all keys, in which the table is called `guarded`.
     pub(super) fn select_keys(&self) -> String {
-        let columns: Vec<_> = self.key.iter().map(|column| identifier(&column.name)).collect();
-        format!("SELECT {} FROM {} guarded", columns.join(", "), self.qualified())
+        format!("SELECT {} FROM {} guarded", self.key_columns("guarded"), self.qualified())
+    }
+
+    pub(super) fn key_columns(&self, alias: &str) -> String {
+        let columns = self.key.iter().map(|column| format!("{alias}.{}", identifier(&column.name)));
+        columns.collect::<Vec<_>>().join(", ")
     }
 
     /// One part of the key in a row of that query.

@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! poll ─┬ head: where does the binlog end now?
-//!       └ journal ─ changes ─ stream: read that far, and keep the guarded tables' keys
+//!       └ journal ─ changes ─ stream ─ wire: read that far, and keep the guarded tables' keys
 //! ```
 
 mod address;
@@ -14,21 +14,26 @@ mod column;
 mod connection;
 mod ddl_watch;
 mod driver;
+mod event;
 mod followed;
 mod head;
 mod inspect;
 mod journal;
 mod layout;
-mod locks;
+mod login;
 mod poll;
 mod report;
 mod rows;
 mod scan;
 mod server;
 mod session;
+mod settled;
 mod shared;
 mod statement;
 mod stream;
+mod tls;
+mod tokens;
+mod wire;
 
 use std::{fmt, sync::Arc};
 
@@ -206,6 +211,7 @@ impl ToTable for MySqlTable {
         let database = self.database.0.database.address.database().unwrap_or_default();
         let identity = Some(format!("{guarded} in the MySQL database {database:?}"));
         let fold = Fold::learned(followed.folds.clone());
-        Table::new(&self.database.0, followed, &guarded.table, identity, &fold)
+        let table = Table::new(&self.database.0, followed, &guarded.table, identity, &fold);
+        Table { has_joins: !self.setup.tables.joined.is_empty(), ..table }
     }
 }

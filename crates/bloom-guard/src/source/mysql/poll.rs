@@ -3,20 +3,19 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::{
-    changes::Logged,
     connection::Connection,
     followed::Checked,
     head::{Head, Place},
     journal::Journal,
     report::Report,
-    stream::{Broken, Stream},
+    stream::{Reach, Stream},
+    wire::Broken,
 };
 use crate::{
     Error,
     source::{
         Lost, Op, Polled,
         database::{OnChange, Read},
-        deadline::TimeSlice,
     },
 };
 
@@ -24,6 +23,8 @@ use crate::{
 const LOOK_BACK: u64 = 1 << 20;
 /// For a follower that is further behind, starting afresh is quicker than reading every table's changes.
 const MAX_BYTES_APART: u64 = 2 << 30;
+/// The same for the shared stream after an outage. A file has at most 1 GiB by default.
+const MAX_FILES_BEHIND: u64 = 2;
 
 impl Connection {
     pub(super) async fn poll_shared(
@@ -31,11 +32,14 @@ impl Connection {
         reads: &[Read<'_, Checked>],
         on_change: OnChange<'_>,
     ) -> Result<Vec<Polled>, Error> {
-        match self.poll_journal(reads, on_change).await {
+        let database = self.database.clone();
+        let mut journal = database.journal.lock().await;
+        match self.poll_journal(&mut journal, reads, on_change).await {
             Ok(polled) => Ok(polled),
             // A reset that had to wait was counted before it happened, so the epoch does not show it.
             Err(Broken::PlaceIsGone) => {
                 self.database.lost_places.fetch_add(1, Relaxed);
+                *journal = None;
                 Ok(vec![Polled::Lost(Lost::Epoch); reads.len()])
             }
             Err(Broken::Other(error)) => Err(error),
@@ -44,6 +48,7 @@ impl Connection {
 
     async fn poll_journal(
         &mut self,
+        journal: &mut Option<Journal>,
         reads: &[Read<'_, Checked>],
         on_change: OnChange<'_>,
     ) -> Result<Vec<Polled>, Broken> {
@@ -53,21 +58,26 @@ impl Connection {
             .iter()
             .map(|read| read.table.place_of(read.since, &head, &self.database))
             .collect();
-        let mut journal = match self.journal.take().filter(|journal| journal.epoch == head.epoch) {
-            Some(journal) => journal,
-            None => {
-                let is_near = |start: &&Place| {
-                    start.file == head.place.file && head.place.offset - start.offset <= LOOK_BACK
-                };
-                let start = starts.iter().flatten().filter(is_near).min().unwrap_or(&head.place);
-                let stream =
-                    Stream::open(&self.database.address, self.session.flavor, &head, *start)
-                        .await?;
-                Journal::new(&head.epoch, stream)
-            }
+        let is_reopened = self.stream.is_none();
+        let is_too_far = |journal: &mut Journal| {
+            is_reopened && head.place.file > journal.place.file + MAX_FILES_BEHIND
+        };
+        if journal.take_if(|journal| journal.epoch != head.epoch || is_too_far(journal)).is_some() {
+            self.stream = None;
+        }
+        let journal = journal.get_or_insert_with(|| {
+            let is_near = |start: &&Place| {
+                start.file == head.place.file && head.place.offset - start.offset <= LOOK_BACK
+            };
+            let start = starts.iter().flatten().filter(is_near).min().unwrap_or(&head.place);
+            Journal::new(&head.epoch, *start)
+        });
+        let mut stream = match self.stream.take().filter(|stream| stream.place == journal.place) {
+            Some(stream) => stream,
+            None => self.open_stream(&head, journal.place, Reach::Endless).await?,
         };
         layouts.iter().for_each(|layout| journal.follow(layout));
-        journal.read_up_to(head.place, &self.progress).await?;
+        journal.read_up_to(head.place, &mut stream, &self.progress).await?;
 
         let mut polled = Vec::new();
         for (index, ((read, layout), start)) in reads.iter().zip(&layouts).zip(starts).enumerate() {
@@ -79,14 +89,14 @@ impl Connection {
                 reported =
                     report.add_referring(&mut self.session).await.unwrap_or(Err(Lost::Backlog));
                 let later = self.head_after(&head).await?;
-                journal.read_up_to(later.place, &self.progress).await?;
+                journal.read_up_to(later.place, &mut stream, &self.progress).await?;
                 reported = reported.and_then(|()| {
                     report.add_all(journal.between(layout, head.place, later.place)?)
                 });
             }
             polled.push(reported.map_or_else(Polled::Lost, |()| Polled::UpTo(head.cursor(layout))));
         }
-        self.journal = Some(journal);
+        self.stream = Some(stream);
         Ok(polled)
     }
 
@@ -122,39 +132,47 @@ impl Connection {
         head: &Head,
         mut report: Report<'_, impl FnMut(Op, &str) + Send>,
     ) -> Result<Result<(), Lost>, Broken> {
-        let mut stream =
-            Stream::open(&self.database.address, self.session.flavor, head, start).await?;
-        let mut reported = self.read_up_to(head.place, &mut stream, &mut report).await?;
+        let mut reported = self.read_up_to(head, start, &mut report).await?;
         let has_referred = reported.is_ok() && report.has_referred();
         if has_referred {
             reported = report.add_referring(&mut self.session).await?;
         }
         // This also shows that the stream was not one of a binlog that was reset just now.
         let later = self.head_after(head).await?;
-        if has_referred && reported.is_ok() {
-            reported = self.read_up_to(later.place, &mut stream, &mut report).await?;
+        if has_referred && reported.is_ok() && later.place > head.place {
+            reported = self.read_up_to(&later, head.place, &mut report).await?;
         }
         Ok(reported)
     }
 
     async fn read_up_to(
         &mut self,
-        end: Place,
-        stream: &mut Stream,
+        head: &Head,
+        start: Place,
         report: &mut Report<'_, impl FnMut(Op, &str) + Send>,
     ) -> Result<Result<(), Lost>, Broken> {
-        let (mut slice, mut bytes) = (TimeSlice::begin(), 0);
-        while stream.place < end {
-            let (_, event) = stream.next_noting(&self.progress).await?;
-            bytes += u64::from(event.header().event_size());
-            let changes = Logged::new(&event, stream).changes(report.layout);
-            match changes.and_then(|changes| report.add_all(&changes)) {
+        let mut stream = self.open_stream(head, start, Reach::ToTheEnd).await?;
+        let (layout, mut bytes) = (report.layout, 0);
+        while stream.place < head.place {
+            let is_followed = |schema: &str, name: &str| layout.has_table(schema, name);
+            let (before, event) = stream.next(is_followed, &self.progress).await?;
+            bytes += stream.place.offset.saturating_sub(before.offset);
+            match event.changes(layout).and_then(|changes| report.add_all(&changes)) {
                 Ok(()) if bytes > MAX_BYTES_APART => return Ok(Err(Lost::Backlog)),
-                Ok(()) => slice.after_batch().await,
+                Ok(()) => {}
                 lost => return Ok(lost),
             }
         }
         Ok(Ok(()))
+    }
+
+    async fn open_stream(
+        &mut self,
+        head: &Head,
+        start: Place,
+        reach: Reach,
+    ) -> Result<Stream, Broken> {
+        Stream::open(&self.database.address, self.session.flavor, head, start, reach).await
     }
 
     async fn head_after(&mut self, earlier: &Head) -> Result<Head, Broken> {

@@ -36,7 +36,11 @@ impl<'a, F: FnMut(Op, &str) + Send> Report<'a, F> {
         changes.into_iter().try_for_each(|change| self.add(change))
     }
 
-    fn add(&mut self, Change { table, op, key }: &Change) -> Result<(), Lost> {
+    fn add(&mut self, Change { table, op, key, is_key_assumed }: &Change) -> Result<(), Lost> {
+        // MariaDB logs a REPLACE as an update, and leaves out the columns that it reset.
+        if *is_key_assumed && self.layout.tables[*table].is_key_replaceable {
+            return Err(Lost::Unreadable);
+        }
         if self.needs == Needs::Keys && (*op == Op::Update || key.is_none()) {
             return Ok(());
         }
@@ -75,7 +79,9 @@ impl<'a, F: FnMut(Op, &str) + Send> Report<'a, F> {
                     match layout.guarded().selected_key(&row)? {
                         None => added = added.and(self.count_one()),
                         key => {
-                            added = added.and(self.add(&Change { table: 0, op: Op::Update, key }))
+                            let change =
+                                Change { table: 0, op: Op::Update, key, is_key_assumed: false };
+                            added = added.and(self.add(&change));
                         }
                     }
                     slice.after_row().await;

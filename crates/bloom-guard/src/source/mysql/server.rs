@@ -4,9 +4,9 @@ use std::{collections::HashMap, sync::atomic::Ordering::Relaxed};
 
 use super::{
     connection::Connection,
-    head::{PRIMARY, read_only, status_sql},
-    session::{Flavor, Session, identifier},
-    stream::Stream,
+    head::status_sql,
+    session::{Flavor, identifier},
+    stream::{Reach, Stream},
 };
 use crate::{Error, Fault};
 
@@ -14,7 +14,7 @@ use crate::{Error, Fault};
 const REQUIRED: [(&str, &str, &str); 6] = [
     ("log_bin", "ON", "the server keeps no binlog"),
     ("binlog_format", "ROW", "writes may be logged as SQL text, which does not name their rows"),
-    ("binlog_transaction_compression", "OFF", "each transaction would be unpacked in memory"),
+    ("binlog_transaction_compression", "OFF", "the guard can't read compressed transactions"),
     ("log_bin_compress", "OFF", "the guard can't read compressed rows"),
     ("wsrep_on", "OFF", "other Galera nodes' commits reach this binlog late"),
     (
@@ -47,10 +47,29 @@ impl ServerCheck {
         let names = REQUIRED.map(|(name, ..)| name).join("', '");
         let sql = format!(
             "SHOW GLOBAL VARIABLES WHERE variable_name IN
-                 ('{names}', 'binlog_row_image', 'lower_case_table_names', 'read_only')"
+                 ('{names}', 'binlog_row_image', 'lower_case_table_names', 'server_id', 'wsrep_provider')"
         );
         let variables: HashMap<_, _> =
             session.table(&sql).await?.into_iter().map(|[name, value]| (name, value)).collect();
+        self.check_variables(variables);
+        if self.faults.is_empty() {
+            let rights = "REPLICATION SLAVE, REPLICATION CLIENT ON *.*";
+            match self.check_replication(connection).await {
+                Err(error) if error.is_setup() && !error.to_string().contains("Fix:") => {
+                    self.faults
+                        .push(Fault::new(error.to_string(), grant(connection, rights).await?));
+                }
+                checked => checked?,
+            }
+        }
+        Ok(())
+    }
+
+    fn check_variables(&mut self, mut variables: HashMap<String, String>) {
+        // On Percona XtraDB Cluster, `wsrep_on` is no global variable.
+        if variables.get("wsrep_provider").is_some_and(|path| !matches!(&**path, "" | "none")) {
+            variables.entry("wsrep_on".into()).or_insert("ON".into());
+        }
         let other_than = |name: &str, wanted: &str| variables.get(name).filter(|is| *is != wanted);
         for (name, wanted, effect) in REQUIRED {
             if let Some(value) = other_than(name, wanted) {
@@ -65,35 +84,23 @@ impl ServerCheck {
             );
             self.warnings.push(Fault::new(cause, "set binlog_row_image=FULL"));
         }
-        if other_than("read_only", "OFF").is_some() {
-            self.faults.push(read_only());
-        }
-        if self.faults.is_empty() {
-            let rights = "REPLICATION SLAVE, REPLICATION CLIENT ON *.*";
-            match self.check_replication(connection).await {
-                Err(error) if error.is_setup() => {
-                    self.faults
-                        .push(Fault::new(error.to_string(), grant(connection, rights).await?));
-                }
-                checked => checked?,
-            }
+        if variables.get("server_id").is_some_and(|id| id == "0") {
+            let cause = "server_id is 0, so the server lets nobody read its binlog";
+            self.faults.push(Fault::new(cause, "set server_id=1, or any other id of its own"));
         }
         self.ignores_case = other_than("lower_case_table_names", "0").is_some();
-        Ok(())
     }
 
     async fn check_replication(&mut self, connection: &mut Connection) -> Result<(), Error> {
         let Connection { database, session, heads, .. } = connection;
-        if is_replicating(session).await? {
-            let cause = "the server is a replica, so its source's commits reach it late";
-            self.faults.push(Fault::new(cause, PRIMARY));
-        }
+        self.faults.extend(heads.role_fault(session).await?);
         let [_, _, only, except] =
             session.table(status_sql(session)).await?.pop().unwrap_or_default();
         self.filters = [only, except];
-        if !database.has_streamed.load(Relaxed) {
+        if self.faults.is_empty() && !database.has_streamed.load(Relaxed) {
             let head = heads.head(session).await?;
-            Stream::open(&database.address, session.flavor, &head, head.place).await?;
+            Stream::open(&database.address, session.flavor, &head, head.place, Reach::ToTheEnd)
+                .await?;
             database.has_streamed.store(true, Relaxed);
         }
         Ok(())
@@ -117,20 +124,6 @@ impl ServerCheck {
     }
 }
 
-async fn is_replicating(session: &mut Session) -> Result<bool, Error> {
-    Ok(match session.flavor {
-        Flavor::MySql => {
-            let channels = session.table::<12>("SHOW REPLICA STATUS").await?;
-            channels.iter().any(|[.., receives, applies]| receives != "No" || applies != "No")
-        }
-        // `SHOW REPLICA STATUS` would take one more right here.
-        Flavor::MariaDb => {
-            let status = session.table("SHOW GLOBAL STATUS LIKE 'Slaves_running'").await?;
-            status.iter().any(|[_, count]| count != "0")
-        }
-    })
-}
-
 /// The fix for a missing right.
 pub(super) async fn grant(connection: &mut Connection, rights: &str) -> Result<String, Error> {
     let account = connection.session.value("SELECT CURRENT_USER()").await?;
@@ -140,4 +133,23 @@ pub(super) async fn grant(connection: &mut Connection, rights: &str) -> Result<S
         identifier(user),
         identifier(host)
     ))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// None of the tests' servers has these variables as Percona's cluster does.
+    #[test]
+    fn a_galera_node_is_known_by_its_provider_where_it_has_no_switch() {
+        let is_refused = |variables: &[(&str, &str)]| {
+            let mut check = ServerCheck::default();
+            check.check_variables(variables.iter().map(|&(a, b)| (a.into(), b.into())).collect());
+            check.faults.iter().any(|fault| fault.cause().contains("Galera"))
+        };
+        let provider = ("wsrep_provider", "/usr/lib/galera4/libgalera_smm.so");
+        assert!(is_refused(&[provider]));
+        assert!(!is_refused(&[provider, ("wsrep_on", "OFF")]));
+        assert!(!is_refused(&[("wsrep_provider", "none")]));
+    }
 }

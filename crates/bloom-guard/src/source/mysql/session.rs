@@ -29,7 +29,7 @@ pub(super) struct Session {
 
 impl Session {
     pub(super) async fn open(address: &Address) -> sqlx::Result<Self> {
-        let raw = address.for_statements.connect().await?;
+        let raw = address.options.connect().await?;
         let mut session = Self { raw, flavor: Flavor::MySql, version: [0; 3] };
         let version = session.value(&format!("{SETTINGS}; SELECT @@version")).await?;
         let mut numbers = version.split(|c: char| !c.is_ascii_digit());

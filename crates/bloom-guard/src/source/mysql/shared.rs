@@ -8,7 +8,9 @@ use std::{
     },
 };
 
-use super::{address::Address, collation::Collations, locks::Locks};
+use tokio::sync::Mutex;
+
+use super::{address::Address, collation::Collations, journal::Journal, settled::SettledCheck};
 
 #[derive(Clone)]
 pub(crate) struct MySql(Arc<Shared>);
@@ -20,18 +22,20 @@ pub(crate) struct Shared {
     /// How often the shared stream has found its place gone. No follower may go on past that.
     pub(super) lost_places: AtomicU64,
     pub(super) collations: Collations,
-    pub(super) locks: Locks,
+    pub(super) settled: SettledCheck,
+    /// It outlives a connection, so that all guards go on over the next one's stream.
+    pub(super) journal: Mutex<Option<Journal>>,
 }
 
 impl MySql {
     pub(super) fn new(address: Address) -> Self {
-        let (collations, locks) = (Collations::default(), Locks::new());
         Self(Arc::new(Shared {
             address,
             has_streamed: false.into(),
             lost_places: 0.into(),
-            collations,
-            locks,
+            collations: Collations::default(),
+            settled: SettledCheck::new(),
+            journal: Mutex::default(),
         }))
     }
 }

@@ -1,40 +1,58 @@
-//! Reads the binlog as a replica does, and keeps count of its place.
+//! Reads the binlog as a replica does, and keeps count of its place. It holds only the events that
+//! may concern a guard, one at a time.
 
-use futures_util::StreamExt;
-use mysql_async::{
-    BinlogStream, BinlogStreamRequest,
-    binlog::{
-        EventType,
-        events::{Event, RotateEvent, TableMapEvent},
-    },
-    prelude::Queryable,
-};
+use std::{collections::HashMap, sync::Arc};
 
 use super::{
     address::Address,
+    event::{Event, HEADER_BYTES, Header, Kind},
     head::{Head, Place, instance_sql},
-    session::{Flavor, OVER_A_QUOTA, SETTINGS},
+    login,
+    rows::TableMap,
+    session::Flavor,
+    statement::Statement,
+    wire::{Broken, ERROR, OK, Wire, little_endian},
 };
-use crate::{Error, source::deadline::Progress};
+use crate::{
+    Error,
+    source::{
+        Lost,
+        deadline::{Progress, TimeSlice},
+    },
+};
 
 /// The server notices that a reader has gone only when it sends something. MariaDB ends the stream
 /// at an XA transaction unless the reader says that it knows its events.
-const AS_A_READER: &str =
-    "SET @master_heartbeat_period = 1000000000, @mariadb_slave_capability = 4";
-const NO_SUCH_PLACE: u16 = 1236;
-const HEARTBEATS: [u8; 2] = [27, 41];
+const AS_A_READER: &str = "SET autocommit = 1, sql_select_limit = 10, sql_big_selects = 1,
+    @mariadb_slave_capability = 4,
+    @master_heartbeat_period = 1000000000, @source_heartbeat_period = 1000000000,
+    @master_binlog_checksum = @@global.binlog_checksum, @source_binlog_checksum = @@global.binlog_checksum";
+const COM_BINLOG_DUMP: u8 = 0x12;
+/// An event holds at least one whole row. A larger one is skipped, at the price of a rebuild.
+const MAX_EVENT_BYTES: usize = 16 << 20;
+const CHECKSUM_BYTES: usize = 4;
+/// An event of rows begins with its table's number, and with flags.
+const TABLE_ID_BYTES: usize = 6;
+const ENDS_STATEMENT: u8 = 1;
 
-pub(super) struct Stream {
-    events: BinlogStream,
-    /// Every event before it has been returned.
-    pub place: Place,
-    has_begun: bool,
+/// Where a stream ends.
+#[derive(Clone, Copy)]
+pub(super) enum Reach {
+    /// It waits for more. Once it is dropped, it keeps a connection of the server's for seconds.
+    Endless = 0,
+    /// Where the binlog ends when the server gets there.
+    ToTheEnd = 1,
 }
 
-pub(super) enum Broken {
-    /// The binlog was purged or reset.
-    PlaceIsGone,
-    Other(Error),
+pub(super) struct Stream {
+    wire: Wire,
+    /// Every event before it has been returned.
+    pub place: Place,
+    /// Whether this file's events end in a checksum. `None` until the file has said.
+    has_checksums: Option<bool>,
+    /// The tables of the statement that is being read, by number. `None` for one that nobody follows.
+    tables: HashMap<u64, Option<Arc<TableMap>>>,
+    slice: TimeSlice,
 }
 
 impl Stream {
@@ -43,99 +61,134 @@ impl Stream {
         flavor: Flavor,
         head: &Head,
         place: Place,
+        reach: Reach,
     ) -> Result<Self, Broken> {
-        if place.offset > u32::MAX.into() {
-            // The request has no room for such a place.
-            return Err(Broken::PlaceIsGone);
-        }
-        let mut connection = address.connect_for_stream().await?;
-        connection.query_drop(format!("{SETTINGS}; {AS_A_READER}")).await?;
-        let run = connection.query_first::<String, _>(instance_sql(flavor)).await?;
-        if run.as_ref() != Some(&head.run) {
+        // The request has no room for a place past 4 GiB.
+        let offset = u32::try_from(place.offset).map_err(|_| Broken::PlaceIsGone)?;
+        let mut wire = login::open(address).await?;
+        wire.query(AS_A_READER).await?;
+        if wire.query(&instance_sql(flavor)).await?.as_deref() != Some(head.run.as_bytes()) {
             return Err(Broken::Other(Error::unavailable(
                 "two connections have reached different servers. If that lasts, let the URL lead straight to the primary",
             )));
         }
 
         // Two readers with one id would evict each other.
-        let (id, file) = (rand::random_range(1 << 24..u32::MAX), head.file_name(place));
-        let request =
-            BinlogStreamRequest::new(id).with_filename(file.as_bytes()).with_pos(place.offset);
-        Ok(Self { events: connection.get_binlog_stream(request).await?, place, has_begun: false })
+        let id = rand::random_range(1 << 24..u32::MAX).to_le_bytes();
+        let (flags, file) = ((reach as u16).to_le_bytes(), head.file_name(place));
+        let request = [&offset.to_le_bytes()[..], &flags, &id, file.as_bytes()].concat();
+        wire.command(COM_BINLOG_DUMP, &request).await?;
+        // The first event only repeats the request. It shows that the role may read the binlog.
+        wire.receive().await?;
+        Ok(Self {
+            wire,
+            place,
+            has_checksums: None,
+            tables: HashMap::new(),
+            slice: TimeSlice::begin(),
+        })
     }
 
-    /// Like `next`, and notes the event as progress. A heartbeat is none, since it comes while nothing is read.
-    pub(super) async fn next_noting(
+    /// The next event, and the place before it. `is_followed` is asked of a table's database and name.
+    pub(super) async fn next(
         &mut self,
+        is_followed: impl Fn(&str, &str) -> bool,
         progress: &Progress,
     ) -> Result<(Place, Event), Broken> {
-        let (place, event) = self.next().await?;
-        if !is_heartbeat(&event) {
+        let (before, mut bytes) = (self.place, Vec::new());
+        self.wire.begin(&mut bytes, 1 + HEADER_BYTES).await?;
+        let ended = || Error::unavailable("the server ended the binlog's stream");
+        let header = bytes.strip_prefix(&[OK]).and_then(Header::parse).ok_or_else(ended)?;
+        let event = self.read_body(header, is_followed).await?;
+        while self.wire.skip_some().await? {
+            // A heartbeat is no progress, since it comes while nothing is read.
+            if header.kind != Kind::Heartbeat {
+                progress.note();
+            }
+            self.slice.after_batch().await;
+        }
+        if !matches!(header.kind, Kind::Rotation | Kind::Heartbeat) && header.end != 0 {
+            // An event says where it ends in only 32 bits. One from the file's start may come again.
+            let length = header.end.wrapping_sub(self.place.offset as u32) as i32;
+            self.place.offset += u64::try_from(length).unwrap_or(0);
             progress.note();
         }
-        Ok((place, event))
-    }
-
-    /// The next event, and the place before it. Dropping this call loses nothing.
-    pub(super) async fn next(&mut self) -> Result<(Place, Event), Broken> {
-        let ended = || Error::unavailable("the server ended the binlog's stream");
-        let (event, before) = (self.events.next().await.ok_or_else(ended)??, self.place);
-        let (kind, end) = (event.header().event_type_raw(), event.header().log_pos());
-        if kind == EventType::ROTATE_EVENT as u8 {
-            // The first only repeats the request, and in a form that is not known yet.
-            if self.has_begun {
-                let rotation = event
-                    .read_event::<RotateEvent<'_>>()
-                    .map_err(|cause| ended().caused_by(cause))?;
-                self.place = Place::new(&rotation.name(), rotation.position()).ok_or_else(ended)?.1;
-            }
-        } else if end != 0 && !is_heartbeat(&event) {
-            // An event says where it ends in only 32 bits. One from the file's start may come again.
-            let length = end.wrapping_sub(self.place.offset as u32) as i32;
-            self.place.offset += u64::try_from(length).unwrap_or(0);
-        }
-        self.has_begun = true;
+        self.slice.after_batch().await;
         Ok((before, event))
     }
 
-    /// Which table the rows with this id belong to.
-    pub(super) fn table(&self, id: u64) -> Option<&TableMapEvent<'static>> {
-        self.events.get_tme(id)
-    }
-}
-
-pub(super) fn is_heartbeat(event: &Event) -> bool {
-    HEARTBEATS.contains(&event.header().event_type_raw())
-}
-
-impl From<mysql_async::Error> for Broken {
-    fn from(error: mysql_async::Error) -> Self {
-        let is_refusal = |state: &str| ["28", "42"].iter().any(|class| state.starts_with(class));
-        let described = match &error {
-            mysql_async::Error::Server(cause) => match cause.code {
-                NO_SUCH_PLACE => return Self::PlaceIsGone,
-                code if is_refusal(&cause.state) && !OVER_A_QUOTA.contains(&code) => {
-                    Error::setup(format!("the binlog can't be read: {}", cause.message))
-                }
-                _ => Error::unavailable(format!("the binlog's stream failed: {}", cause.message)),
-            },
-            _ => Error::from_network(format!("the binlog's stream failed: {error}")),
-        };
-        Self::Other(described.caused_by(error))
-    }
-}
-
-impl From<Error> for Broken {
-    fn from(error: Error) -> Self {
-        Self::Other(error)
-    }
-}
-
-impl From<Broken> for Error {
-    fn from(broken: Broken) -> Self {
-        match broken {
-            Broken::PlaceIsGone => Self::unavailable("the binlog was purged or reset"),
-            Broken::Other(error) => error,
+    /// Takes the heartbeats that have come, so that they don't pile up, and any error behind them.
+    pub(super) async fn drain(&mut self) -> Result<(), Broken> {
+        loop {
+            match self.wire.peek()? {
+                [ERROR, ..] => {}
+                [OK, header @ ..]
+                    if Header::parse(header).is_some_and(|h| h.kind == Kind::Heartbeat) => {}
+                _ => return Ok(()),
+            }
+            self.wire.receive().await?;
         }
     }
+
+    /// Reads as much of an event as is needed.
+    async fn read_body(
+        &mut self,
+        header: Header,
+        is_followed: impl Fn(&str, &str) -> bool,
+    ) -> Result<Event, Broken> {
+        let checksum = if self.has_checksums == Some(true) { CHECKSUM_BYTES } else { 0 };
+        let (length, mut body) = (header.body_bytes.saturating_sub(checksum), Vec::new());
+        match header.kind {
+            Kind::Bookkeeping | Kind::Heartbeat => return Ok(Event::Nothing),
+            Kind::Unreadable(lost) => return Ok(Event::Unreadable(lost)),
+            Kind::Rows(format) => {
+                self.wire.read(&mut body, TABLE_ID_BYTES + 2).await?;
+                let (id, flags) =
+                    body.split_at_checked(TABLE_ID_BYTES).ok_or_else(Broken::malformed)?;
+                let table = self.tables.get(&little_endian(id)).cloned();
+                if flags.first().is_some_and(|flags| flags & ENDS_STATEMENT != 0) {
+                    self.tables.clear();
+                }
+                let Some(table) = table else { return Ok(Event::Unreadable(Lost::Unreadable)) };
+                let Some(table) = table else { return Ok(Event::Nothing) };
+                if length > MAX_EVENT_BYTES {
+                    return Ok(Event::Rows(table, Err(Lost::TooLarge)));
+                }
+                let mut rows = Vec::new();
+                self.wire.read(&mut rows, length.saturating_sub(body.len())).await?;
+                return Ok(Event::Rows(
+                    table,
+                    format.map(|format| (format, rows)).ok_or(Lost::Unreadable),
+                ));
+            }
+            _ if length > MAX_EVENT_BYTES => return Ok(Event::Unreadable(Lost::TooLarge)),
+            Kind::Format => self.wire.read(&mut body, header.body_bytes).await?,
+            Kind::Rotation | Kind::TableMap | Kind::Statement => {
+                self.wire.read(&mut body, length).await?
+            }
+        }
+        let understood = match header.kind {
+            Kind::Statement => {
+                let statement = Statement::parse(&body).map(Event::Statement);
+                return Ok(statement.unwrap_or(Event::Unreadable(Lost::Unreadable)));
+            }
+            Kind::Format => {
+                self.has_checksums = body.iter().rev().nth(CHECKSUM_BYTES).map(|kind| *kind == 1);
+                self.has_checksums.is_some()
+            }
+            Kind::Rotation => rotation(&body).map(|place| self.place = place).is_some(),
+            _ => body.split_at_checked(TABLE_ID_BYTES).is_some_and(|(id, rest)| {
+                let table = TableMap::parse(rest, is_followed);
+                table
+                    .map(|table| self.tables.insert(little_endian(id), table.map(Arc::new)))
+                    .is_some()
+            }),
+        };
+        if understood { Ok(Event::Nothing) } else { Err(Broken::malformed()) }
+    }
+}
+
+fn rotation(body: &[u8]) -> Option<Place> {
+    let (offset, file_name) = body.split_at_checked(8)?;
+    Some(Place::new(str::from_utf8(file_name).ok()?, little_endian(offset))?.1)
 }

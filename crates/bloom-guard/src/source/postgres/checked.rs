@@ -6,6 +6,7 @@ use sqlx::Row;
 
 use super::{
     connection::{Connection, ONE_SNAPSHOT},
+    expression::oid_sql,
     inspect::{Inspection, Logged, Schema},
     setup::PgSetup,
     snapshot::cursor,
@@ -25,6 +26,7 @@ pub(crate) struct Checked {
     pub(super) updates: bool,
     pub(super) schema: Schema,
     pub(super) is_utf8: bool,
+    pub(super) database: String,
     /// The last fingerprint that was seen to be this table's.
     pub(super) own_fingerprint: Mutex<String>,
 }
@@ -36,7 +38,7 @@ impl Checked {
         interest: Interest,
     ) -> Result<(Self, Vec<String>), Error> {
         let Interest { kinds, needs } = interest;
-        let Inspection { sources, schema, is_utf8, warnings, .. } =
+        let Inspection { sources, schema, is_utf8, database, warnings, .. } =
             Inspection::run(connection, setup, Some(kinds), needs).await?.unless_faulty()?;
         let (updates, own_fingerprint) = (needs == Needs::Rows, Mutex::default());
         let checked = Self {
@@ -46,6 +48,7 @@ impl Checked {
             updates,
             schema,
             is_utf8,
+            database,
             own_fingerprint,
         };
         Ok((checked, warnings.iter().map(ToString::to_string).collect()))
@@ -90,8 +93,41 @@ pub(super) async fn begin_snapshot(
     connection.rows(&begin).await.map(drop)
 }
 
+/// The same, with the guarded table locked against DDL. Says whether the snapshot can read it: a table
+/// that was rewritten between the snapshot and the lock would read as empty.
+///
+/// `LOCK` would come before the snapshot, but it takes the right to read every column.
+pub(super) async fn begin_snapshot_of_table(
+    connection: &mut Connection,
+    setup: &PgSetup,
+    interest: Interest,
+) -> Result<bool, Error> {
+    let guarded = &setup.tables.guarded;
+    let touch = format!("SELECT {} FROM {} LIMIT 0", guarded.column_list(), guarded.qualified());
+    let is_readable = format!(
+        "WITH RECURSIVE family (member) AS (
+             SELECT {} UNION ALL SELECT inhrelid FROM family JOIN pg_inherits ON inhparent = member)
+         SELECT bool_and(relfilenode IS NOT DISTINCT FROM coalesce(pg_relation_filenode(member), 0))
+           FROM family LEFT JOIN pg_class ON oid = member",
+        oid_sql(guarded),
+    );
+    let locked = async {
+        // Any wait for DDL ends here, so that the snapshot seldom comes before it.
+        connection.transaction(&touch).await?;
+        begin_snapshot(connection, setup, interest).await?;
+        // With row security off, a policy that would hide rows is an error.
+        connection.rows("SET LOCAL row_security = off").await?;
+        connection.select(&touch).await?;
+        Ok(connection.row(&is_readable).await?.try_get(0)?)
+    };
+    match locked.await {
+        Err(error) => Err(explained(error, connection, setup, interest).await),
+        locked => locked,
+    }
+}
+
 /// The inspection's account of an error, if it has one, since that names the fix.
-pub(super) async fn explained(
+async fn explained(
     error: Error,
     connection: &mut Connection,
     setup: &PgSetup,

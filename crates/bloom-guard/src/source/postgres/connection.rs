@@ -46,7 +46,8 @@ impl Connection {
                 None => APPLICATION_NAME.to_owned(),
                 Some(name) => format!("{APPLICATION_NAME} ({name})"),
             };
-            options.application_name(&name)
+            // PgBouncer turns away a client that sends this, and the guard reads no floats.
+            options.application_name(&name).extra_float_digits(None)
         };
         let raw = own_connection(pool, named).await?;
         Ok(Self {

@@ -8,7 +8,7 @@ use sqlx::{PgPool, Row};
 use super::{
     checked::{Checked, begin_snapshot},
     connection::Connection,
-    inspect::Schema,
+    inspect::{Logged, Schema},
     partitions, poll, scan,
     setup::PgSetup,
 };
@@ -37,6 +37,13 @@ impl Database for Postgres {
         Connection::open(&self.0).await
     }
 
+    fn address(&self) -> String {
+        let url = self.0.connect_options();
+        let (host, port, socket) = (url.get_host(), url.get_port(), url.get_socket());
+        // The role and the options can each choose the `search_path`.
+        format!("{host}:{port} {socket:?} {:?} {:?}", url.get_username(), url.get_options())
+    }
+
     fn connection_lifetime(&self) -> Option<Duration> {
         self.0.options().get_max_lifetime()
     }
@@ -56,6 +63,13 @@ impl database::Connection for Connection {
             return Err(Error::setup("`concurrent_scans` must be at least 1"));
         }
         Checked::new(self, &table.setup, interest).await
+    }
+
+    fn origin(Checked { database, sources, .. }: &Checked) -> String {
+        let sources = sources.iter().map(|Logged { id, reference, .. }| {
+            (id, reference.as_ref().map(|reference| &reference.column))
+        });
+        serde_json::json!([database, sources.collect::<Vec<_>>()]).to_string()
     }
 
     fn may_improve(checked: &Checked) -> bool {

@@ -44,6 +44,8 @@ pub(super) struct Inspection {
     pub kinds: Option<KeyKinds>,
     pub schema: Schema,
     pub is_utf8: bool,
+    /// Tells this database from every other. Only a cache needs it.
+    pub database: String,
     needs: Needs,
     role: String,
     /// Those under which the server takes the key's lower case.
@@ -106,6 +108,10 @@ impl Inspection {
             kinds,
             schema: Schema::of(&server)?,
             is_utf8: server.is("is_utf8")?,
+            database: match needs {
+                Needs::Rows => identify(connection, &server).await?,
+                Needs::Keys => String::new(),
+            },
             needs,
             role: identifier(server.0.try_get("role")?),
         };
@@ -184,8 +190,11 @@ impl Inspection {
             else {
                 return Ok(None);
             };
+            if std::ptr::eq(watched, &tables.guarded) {
+                self.check_right(&watched.with_column(column), &facts)?;
+            }
             if kinds.is_empty() {
-                self.check_visibility(watched, &facts, std::ptr::eq(watched, &tables.guarded))?;
+                self.check_visibility(watched, &facts)?;
             }
             kinds.push(facts.kind()?);
             if let Some(name) = facts.text("lower_collation")?.map(str::to_owned)
@@ -232,30 +241,29 @@ impl Inspection {
         let (referring, kind) = (tables.guarded.with_column(column), referred.as_one());
         if self.schema != Schema::V2 {
             self.fault("`refers_to` needs bloom-guard's schema 2, and its grants", INSTALL);
-        } else if let Some(facts) = self.column(connection, &referring, &Fold::default()).await?
-            && facts.kind()? != kind
-        {
-            self.fault(
-                format!("{referring} holds {}, but what it refers to is {kind}", facts.kind()?),
-                "name the referring column first, then the other table and its key column",
-            );
+        } else if let Some(facts) = self.column(connection, &referring, &Fold::default()).await? {
+            self.check_right(&referring, &facts)?;
+            if facts.kind()? != kind {
+                self.fault(
+                    format!("{referring} holds {}, but what it refers to is {kind}", facts.kind()?),
+                    "name the referring column first, then the other table and its key column",
+                );
+            }
         }
         Ok(Some(Reference { column: column.into(), kind }))
     }
 
-    fn check_visibility(
-        &mut self,
-        watched: &Watched,
-        facts: &Facts,
-        is_scanned: bool,
-    ) -> Result<(), Error> {
-        let (table, role) = (watched.qualified(), self.role.clone());
-        if is_scanned && !facts.is("may_select")? {
-            self.fault(
-                format!("the role {role} may not read {table}"),
-                format!("GRANT SELECT ON {table} TO {role}"),
-            );
+    fn check_right(&mut self, column: &Watched, facts: &Facts) -> Result<(), Error> {
+        let (table, role) = (column.qualified(), &self.role);
+        if !facts.is("may_select")? {
+            let fix = format!("GRANT SELECT ({}) ON {table} TO {role}", column.column_list());
+            self.fault(format!("the role {role} may not read {column}"), fix);
         }
+        Ok(())
+    }
+
+    fn check_visibility(&mut self, watched: &Watched, facts: &Facts) -> Result<(), Error> {
+        let (table, role) = (watched.qualified(), self.role.clone());
         if self.needs == Needs::Rows && facts.is("has_row_security")? {
             self.fault(
                 format!("{table} has row-level security, and a cache would share its rows"),
@@ -305,6 +313,17 @@ pub(super) fn standby() -> Fault {
     )
 }
 
+/// A cluster's id stays through restarts and failovers. A copy has it too, but seldom the same port.
+async fn identify(connection: &mut Connection, server: &Facts) -> Result<String, Error> {
+    let cluster = match server.is("may_identify")? {
+        true => "(SELECT system_identifier FROM pg_control_system())",
+        false => "extract(epoch FROM pg_postmaster_start_time())",
+    };
+    let sql =
+        format!("SELECT concat_ws(' ', {cluster}, current_setting('port'), current_database())");
+    Ok(connection.row(&sql).await?.try_get(0)?)
+}
+
 async fn column_facts(
     connection: &mut Connection,
     column: &Watched,
@@ -331,6 +350,13 @@ fn warnings(server: &Facts) -> Result<Vec<Fault>, Error> {
             "the database has bloom-guard's schema 1. It can miss a row after the database is \
              swapped for a copy or its log is truncated, it lets any role that may use the schema \
              run code as the installer, and it makes polls and bulk writes dearer",
+            INSTALL,
+        ));
+    } else if server.is("is_installed")? && server.is("is_before_3")? {
+        warnings.push(Fault::new(
+            "the database has bloom-guard's schema 2. Its log has no bound while no replica runs, \
+             it can fail a backup or a change of the key's type, and a large open transaction \
+             slows its polls",
             INSTALL,
         ));
     } else if let Some(function) = server.text("public_function")? {

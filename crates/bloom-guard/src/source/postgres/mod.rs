@@ -199,10 +199,12 @@ impl<K: RowKey> Source<K> for PgTable {}
 
 impl ToTable for PgTable {
     fn to_table(&self) -> Table {
-        let Tables { guarded, fold, .. } = &self.followed.setup.tables;
+        let Tables { guarded, joined, fold } = &self.followed.setup.tables;
         let options = self.database.pool().connect_options();
         let database = options.get_database().unwrap_or(options.get_username());
         let identity = Some(format!("{guarded} in the Postgres database {database:?}"));
-        Table::new(&self.database.0, self.followed.clone(), &guarded.table, identity, fold)
+        let table =
+            Table::new(&self.database.0, self.followed.clone(), &guarded.table, identity, fold);
+        Table { has_joins: !joined.is_empty(), ..table }
     }
 }

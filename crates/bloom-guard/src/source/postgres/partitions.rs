@@ -7,7 +7,7 @@ use ahash::AHashMap;
 use sqlx::Row;
 
 use super::{
-    checked::{Checked, begin_snapshot},
+    checked::{Checked, begin_snapshot_of_table},
     connection::Connection,
     expression::{key_text, oid_sql},
     inspect::Logged,
@@ -42,7 +42,6 @@ pub(super) async fn poll_past_new(
     read: &Read<'_, Checked>,
     on_change: OnChange<'_>,
 ) -> Result<Polled, Error> {
-    begin_snapshot(connection, &read.table.setup, read.table.interest).await?;
     let polled = in_snapshot(connection, read, on_change).await;
     connection.roll_back().await?;
     match polled {
@@ -58,10 +57,9 @@ async fn in_snapshot(
     on_change: OnChange<'_>,
 ) -> Result<Option<Polled>, Error> {
     let Checked { setup, interest, .. } = read.table;
-    // As for a scan, the lock comes before the snapshot.
-    let guarded = setup.tables.guarded.qualified();
-    let lock = format!("SET LOCAL row_security = off; LOCK ONLY {guarded} IN ACCESS SHARE MODE");
-    connection.rows(&lock).await?;
+    if !begin_snapshot_of_table(connection, setup, *interest).await? {
+        return Ok(None);
+    }
     let (checked, head) = Checked::with_cursor(connection, setup, *interest).await?;
     let Some(added) = added(connection, &checked, read.since, &head).await? else {
         return Ok(None);
@@ -155,8 +153,7 @@ async fn keys_of(
     }
     let (bounds, key): (&str, _) = (bounds.try_get(0)?, key_text(table));
     let sql = format!(
-        "SELECT {key} FROM {} WHERE tableoid = {oid}::oid AND ({bounds})
-            AND bloom_guard.has_utf8({key})",
+        "SELECT {key} FROM {} WHERE ({bounds}) AND bloom_guard.has_utf8({key})",
         table.qualified(),
     );
     let rows = connection.select_all(&sql).await?;

@@ -8,7 +8,7 @@ use sqlx::Row;
 use tokio::time::{Instant, sleep};
 
 use super::{
-    checked::{Checked, begin_snapshot, explained},
+    checked::{Checked, begin_snapshot_of_table},
     connection::{Connection, on_primary},
     ddl_watch::Watcher,
     expression::{key_text, literal, oid_sql},
@@ -41,12 +41,12 @@ pub(super) async fn begin(
 ) -> Result<Option<BegunScan>, Error> {
     let (interest, began) = (Interest { kinds, needs: Needs::Keys }, Instant::now());
     loop {
-        begin_snapshot(&mut connection, setup, interest).await?;
-        match lock(&mut connection, setup, slots).await {
-            Ok(true) => break,
-            Ok(false) => connection.roll_back().await?,
-            Err(error) => return Err(explained(error, &mut connection, setup, interest).await),
+        if begin_snapshot_of_table(&mut connection, setup, interest).await?
+            && take_slot(&mut connection, setup, slots).await?
+        {
+            break;
         }
+        connection.roll_back().await?;
         if began.elapsed() >= SLOT_WAIT {
             return Ok(None);
         }
@@ -68,13 +68,11 @@ pub(super) async fn begin(
     Ok(Some(BegunScan { cursor, count, keys: Box::new(AllKeys { connection, copy, watcher }) }))
 }
 
-/// Locks the table, and says whether it got a slot.
-async fn lock(connection: &mut Connection, setup: &PgSetup, slots: u16) -> Result<bool, Error> {
-    // The lock comes before the snapshot: a table rewritten after it would read as empty.
-    // With row security off, a policy that would hide rows is an error.
-    let table = setup.tables.guarded.qualified();
-    let lock = format!("SET LOCAL row_security = off; LOCK TABLE {table} IN ACCESS SHARE MODE");
-    connection.rows(&lock).await?;
+async fn take_slot(
+    connection: &mut Connection,
+    setup: &PgSetup,
+    slots: u16,
+) -> Result<bool, Error> {
     let table = oid_sql(&setup.tables.guarded);
     for slot in (0..slots).map(|slot| SCAN_SLOTS + i32::from(slot)) {
         let sql = format!("SELECT pg_try_advisory_xact_lock({table}::int, {slot})");

@@ -72,17 +72,24 @@ impl PgSetup {
                 work += &format!("\nPERFORM bloom_guard.link({}, {});", key(joined), key(guarded));
             }
         }
-        if let Some(role) = self.runtime_role.as_deref().map(identifier) {
-            for referred in self.tables.joined.iter().filter(|joined| joined.referred_by.is_some())
-            {
-                let (table, column) = (referred.qualified(), referred.column_list());
-                work += &format!("\nGRANT SELECT ({column}) ON {table} TO {role};");
+        if let Some(role) = &self.runtime_role {
+            let mut grant = |watched: &Watched| {
+                let (table, role) = (literal(&watched.qualified()), literal(role));
+                let columns = array(&watched.columns, "name");
+                work +=
+                    &format!("\nPERFORM bloom_guard.grant_columns({table}, {columns}, {role});");
+            };
+            grant(guarded);
+            for referred in &self.tables.joined {
+                if let Some(column) = &referred.referred_by {
+                    grant(referred);
+                    grant(&guarded.with_column(column));
+                }
             }
-            let table = guarded.qualified();
+            let role = identifier(role);
             work += &format!(
                 "\nGRANT USAGE ON SCHEMA bloom_guard TO {role};\n\
                  GRANT EXECUTE ON FUNCTION {RUNTIME_FUNCTIONS} TO {role};\n\
-                 GRANT SELECT ON {table} TO {role};\n\
                  PERFORM bloom_guard.secure();"
             );
         }
@@ -145,6 +152,7 @@ fn part(name: &str) -> Option<&'static str> {
     Some(match name {
         "fingerprint" => include_str!("sql/fingerprint.sql"),
         "follow" => include_str!("sql/follow.sql"),
+        "grants" => include_str!("sql/grants.sql"),
         "helpers" => include_str!("sql/helpers.sql"),
         "key" => include_str!("sql/key.sql"),
         "logger" => include_str!("sql/logger.sql"),

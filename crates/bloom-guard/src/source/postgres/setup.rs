@@ -112,7 +112,8 @@ impl PgSetup {
         self
     }
 
-    /// Grants what a guard needs to the role that the service connects as.
+    /// Grants what a guard needs to the role that the service connects as: the schema's functions,
+    /// and `SELECT` on the key's columns. The columns that a loader reads are yours to grant.
     #[must_use]
     pub fn runtime_role(mut self, role: &str) -> Self {
         self.runtime_role = Some(role.into());

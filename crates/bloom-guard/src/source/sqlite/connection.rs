@@ -42,6 +42,11 @@ impl Database for Sqlite {
     async fn connect(&self) -> Result<LogReader, Error> {
         self.open().await.map(LogReader)
     }
+
+    /// A file is no server that comes back, and its path says nothing to another machine.
+    fn address(&self) -> String {
+        rand::random::<u64>().to_string()
+    }
 }
 
 pub(crate) struct LogReader(SqliteConnection);
@@ -50,6 +55,16 @@ impl LogReader {
     async fn run(&mut self, sql: &'static str) -> Result<(), Error> {
         sqlx::query(sql).execute(&mut self.0).await?;
         Ok(())
+    }
+
+    /// Other machines may have a file at the same path, but none that was made in the same instant.
+    async fn file(&mut self) -> Result<String, Error> {
+        let path = sqlx::query_scalar("SELECT file FROM pragma_database_list WHERE name = 'main'");
+        let path: String = path.fetch_one(&mut self.0).await?;
+        Ok(match std::fs::metadata(&path).and_then(|file| file.created()) {
+            Ok(created) => format!("{path} {created:?}"),
+            Err(_) => rand::random::<u64>().to_string(),
+        })
     }
 
     async fn last_entry(&mut self) -> Result<Option<SqliteRow>, Error> {
@@ -109,7 +124,11 @@ impl Connection for LogReader {
         if interest.needs == Needs::Rows {
             warnings.extend(advice::for_read_through(&mut self.0, tables).await?);
         }
-        Ok((Checked { sources, references, interest }, warnings))
+        Ok((Checked { sources, references, interest, file: self.file().await? }, warnings))
+    }
+
+    fn origin(Checked { file, sources, references, .. }: &Checked) -> String {
+        serde_json::json!([file, sources, references]).to_string()
     }
 
     async fn head(

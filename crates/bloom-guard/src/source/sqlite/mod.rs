@@ -141,8 +141,10 @@ impl<K: RowKey> Source<K> for SqliteTable {}
 
 impl ToTable for SqliteTable {
     fn to_table(&self) -> Table {
-        let Tables { guarded, fold, .. } = &self.tables;
+        let Tables { guarded, joined, fold } = &self.tables;
         let identity = Some(format!("{guarded} in SQLite"));
-        Table::new(&self.database.0, self.tables.clone(), &guarded.table, identity, fold)
+        let table =
+            Table::new(&self.database.0, self.tables.clone(), &guarded.table, identity, fold);
+        Table { has_joins: !joined.is_empty(), ..table }
     }
 }

@@ -31,6 +31,7 @@ pub(crate) struct Checked {
     /// to what its log entries name.
     pub(super) references: Vec<(String, String)>,
     pub(super) interest: Interest,
+    pub(super) file: String,
 }
 
 /// The schema's version costs nothing to read, so every poll verifies.

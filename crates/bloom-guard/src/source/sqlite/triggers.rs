@@ -22,6 +22,16 @@ const LOG: &str = "CREATE TABLE IF NOT EXISTS bloom_guard_log (
     key
 )";
 
+/// Bounds the log while no replica runs to prune it. Replicas delete an entry after one hour.
+const PRUNER: &str =
+    "CREATE TRIGGER IF NOT EXISTS \"bloom_guard prune\" AFTER INSERT ON bloom_guard_log
+    WHEN NEW.seq % 256 = 0
+     AND (SELECT logged_at FROM bloom_guard_log ORDER BY seq LIMIT 1) < datetime('now', '-2 hours')
+    BEGIN DELETE FROM bloom_guard_log WHERE seq <= (
+        SELECT max(seq) FROM (SELECT seq, logged_at FROM bloom_guard_log ORDER BY seq LIMIT 1024)
+         WHERE logged_at < datetime('now', '-2 hours'));
+    END";
+
 const KEY_TYPES: &str = "Fix: use INTEGER for integers, TEXT for strings and BLOB for uuids";
 
 struct Trigger {
@@ -62,6 +72,7 @@ impl<'a> Triggers<'a> {
     pub(super) async fn install(&self, connection: &mut SqliteConnection) -> Result<(), Error> {
         self.key_kinds(connection).await?;
         sqlx::query(LOG).execute(&mut *connection).await?;
+        sqlx::query(PRUNER).execute(&mut *connection).await?;
         let installed = installed_triggers(connection).await?;
         if self.is_whole(&installed) && self.later_trigger(&installed).is_none() {
             return Ok(());

@@ -3,6 +3,9 @@
 //! read-through by both columns, and a gate on a partitioned table that a trigger keeps equal to the
 //! first. The replicas differ in their key set, and in whether they have a local tier.
 //!
+//! Every read is checked as it happens: no row is absent that was there throughout, and no value is
+//! older than its replica's last `catch_up`, or than a few seconds while its cache says `synced`.
+//!
 //! `CHAOS_SECONDS`, `CHAOS_READERS` and `CHAOS_SEED` set the length, the load and the faults.
 //! The seed fixes the sequence of
 //! faults and writes, but not how threads interleave.
@@ -32,6 +35,8 @@ const REPLICAS: usize = 3;
 const VARIANTS: [(KeySet, u64); 4] =
     [(KeySet::Exact, 1 << 20), (KeySet::Bloom, 1 << 20), (KeySet::Exact, 0), (KeySet::Bloom, 0)];
 const WRITERS: u64 = 3;
+/// For a cache that says that it is in step. One that lags serves what it has, by design.
+const LONGEST_LAG: Duration = Duration::from_secs(3);
 
 /// What was committed when. An id is listed after its commit, and struck off before its delete.
 #[derive(Default)]
@@ -46,6 +51,12 @@ struct Record {
     checked_rows: AtomicU64,
     failed: AtomicU64,
     false_404s: Mutex<Vec<i64>>,
+    /// A row's name is its version. This has the versions of each row, with the time of their commit.
+    versions: Mutex<BTreeMap<i64, Vec<(Instant, u64)>>>,
+    last_version: AtomicU64,
+    /// Values that could have been stale, since their row had been changed.
+    checked_values: AtomicU64,
+    stale_values: Mutex<Vec<String>>,
     is_over: AtomicBool,
     /// Each write holds a share of this, so that a fault can stop them all.
     writing: tokio::sync::RwLock<()>,
@@ -55,6 +66,27 @@ impl Record {
     fn list(&self, id: i64) {
         self.rows.lock().unwrap().insert(id, self.listings.fetch_add(1, Relaxed));
         self.newest.store(id, Relaxed);
+    }
+
+    fn next_version(&self) -> u64 {
+        self.last_version.fetch_add(1, Relaxed) + 1
+    }
+
+    /// Notes that no lower version of the row is left.
+    fn supersede(&self, id: i64, version: u64) {
+        self.versions.lock().unwrap().entry(id).or_default().push((Instant::now(), version));
+    }
+
+    /// The value must reflect every change that was committed by `due`.
+    fn check_value(&self, Item { id, name }: &Item, due: Instant) {
+        let versions = self.versions.lock().unwrap();
+        let history = versions.get(id).into_iter().flatten();
+        let Some((at, least)) = history.rev().find(|(at, _)| *at <= due) else { return };
+        self.checked_values.fetch_add(1, Relaxed);
+        if name.parse().unwrap_or(0) < *least {
+            let stale = format!("{id} was {name}, {:?} after {least}", at.elapsed());
+            self.stale_values.lock().unwrap().push(stale);
+        }
     }
 
     fn listing(&self, id: i64) -> Option<u64> {
@@ -101,6 +133,7 @@ impl Common<'_> {
 
     async fn items(&self, table: impl Source<i64>) -> Gate<i64> {
         let gate = Gate::builder(table).key_set(self.variant.0).max_staleness(self.staleness);
+        let gate = gate.idle_poll(self.staleness.max(Duration::from_millis(100)));
         let gate = gate.snapshot_path(self.dir.join("items.snapshot"));
         gate.snapshot_every(Duration::from_secs(1)).start().await.unwrap()
     }
@@ -113,7 +146,12 @@ impl Common<'_> {
     }
 }
 
-async fn read(record: Arc<Record>, nodes: Arc<Vec<Node>>, mut rng: Xoshiro256PlusPlus) {
+async fn read(
+    record: Arc<Record>,
+    nodes: Arc<Vec<Node>>,
+    may_catch_up: bool,
+    mut rng: Xoshiro256PlusPlus,
+) {
     // A reader keeps to one guard, so that a cache's outage does not hold up the gates' readers.
     let guard = rng.random_range(0..7);
     while !record.is_over.load(Relaxed) {
@@ -128,16 +166,28 @@ async fn read(record: Arc<Record>, nodes: Arc<Vec<Node>>, mut rng: Xoshiro256Plu
         let Guards { items, codes, pairs, copies } = nodes[rng.random_range(0..REPLICAS)].guards();
         let listing = record.listing(id);
         let code = format!("{}/{id}", ["item", "Item", "ITEM"][rng.random_range(0..3)]);
+        let began = Instant::now();
+        let has_caught_up = may_catch_up && guard == 6 && items.catch_up().await.is_ok();
+        let is_synced = match guard {
+            0..3 => false,
+            3 => pairs.status().cache() == Some(CacheState::Synced),
+            _ => items.status().cache() == Some(CacheState::Synced),
+        };
+        let due = has_caught_up.then_some(began).or(is_synced.then(|| began - LONGEST_LAG));
+        let is_none = |row: Option<Arc<Item>>| {
+            row.as_ref().zip(due).inspect(|(item, due)| record.check_value(item, *due));
+            row.is_none()
+        };
         let is_absent = match guard {
             0 => Ok(is_refused(&codes, &code).await),
             1 => Ok(is_refused(&copies, &id).await),
             2 => Ok(is_refused(items.gate(), &id).await),
-            3 => pairs.get(&(code, id)).await.map(|row| row.is_none()),
+            3 => pairs.get(&(code, id)).await.map(is_none),
             4 => {
                 let rows = items.get_many(&[id - 1, id, id + 1]).await;
-                rows.and_then(|mut rows| rows.remove(1)).map(|row| row.is_none())
+                rows.and_then(|mut rows| rows.remove(1)).map(is_none)
             }
-            _ => items.get(&id).await.map(|row| row.is_none()),
+            _ => items.get(&id).await.map(is_none),
         };
         tokio::task::yield_now().await;
         if is_absent.is_err() {
@@ -202,6 +252,7 @@ impl Chaos {
             workers.spawn(read(
                 record.clone(),
                 nodes.clone(),
+                staleness.is_zero(),
                 Xoshiro256PlusPlus::from_rng(&mut rng),
             ));
         }
@@ -326,20 +377,24 @@ async fn assert_no_false_404(world: World) {
     let record = chaos.settle_and_compare().await;
     let (checked, failed) = (record.checked.load(Relaxed), record.failed.load(Relaxed));
     let rows = record.checked_rows.load(Relaxed);
+    let values = record.checked_values.load(Relaxed);
     println!(
         "seed {seed}: {faults} faults, {checked} checked reads, {rows} of them past the gate, \
-         {failed} reads that failed with 503"
+         {values} values of rows that had changed, {failed} reads that failed with 503"
     );
     assert_eq!(*record.false_404s.lock().unwrap(), [0; 0]);
-    assert!(rows > 500 && checked > rows);
+    assert_eq!(*record.stale_values.lock().unwrap(), [""; 0]);
+    assert!(rows > 500 && checked > rows && values > 100);
 }
 
-/// A `max_staleness` of an hour takes out the wait for fresh evidence, and nothing else.
+/// A `max_staleness` of an hour takes out the wait for fresh evidence, and an `idle_poll` as long
+/// takes out the cache's polls.
 #[tokio::test(flavor = "multi_thread")]
-async fn without_the_freshness_wait_it_finds_false_404s() {
+async fn without_the_freshness_wait_it_finds_false_404s_and_stale_values() {
     for world in [World::servers().await, World::on_mysql(Flavor::MariaDb, &[]).await.unwrap()] {
         let chaos = Chaos::start(world, 1, NEVER).await;
-        eventually("it finds one", async || !chaos.record.false_404s.lock().unwrap().is_empty())
-            .await;
+        let Record { false_404s, stale_values, .. } = &*chaos.record;
+        eventually("it finds a 404", async || !false_404s.lock().unwrap().is_empty()).await;
+        eventually("it finds a value", async || !stale_values.lock().unwrap().is_empty()).await;
     }
 }

@@ -89,27 +89,36 @@ async fn write_once(
     let (new, pause) = (record.next_id.fetch_add(1, Relaxed), rng.random_range(0.0..0.3));
     // Each writer has its own share of the first hundred rows, which come and go.
     let own = (rng.random_range(0..100 / WRITERS) * WRITERS + writer + 1) as i64;
+    let version = record.next_version();
+    let insert = |id| insert(id).replace("'new'", &version.to_string());
+    let mut changed = None;
     let (sql, inserted) = match rng.random_range(0..100) {
         0..30 => (insert(new), Some(new)),
         30..33 => (format!("BEGIN; {}; DO SLEEP({pause}); COMMIT", insert(new)), Some(new)),
         33..38 => {
             let id = if rng.random() { new } else { own };
-            run(format!("XA START '{new}'; {}; UPDATE items SET name = '{new}' WHERE id = {id}; XA END '{new}'; XA PREPARE '{new}'", insert(id))).await?;
+            run(format!("XA START '{new}'; {}; UPDATE items SET name = {version} WHERE id = {id}; XA END '{new}'; XA PREPARE '{new}'", insert(id))).await?;
             sleep(Duration::from_secs_f64(pause)).await;
+            changed = Some(id);
             (format!("XA COMMIT '{new}'"), Some(id))
         }
         38..43 => (
             format!("BEGIN; DELETE FROM items WHERE id = {own}; DO SLEEP({pause} / 5); ROLLBACK"),
             None,
         ),
-        43..65 => (format!("UPDATE items SET name = '{new}' WHERE id = {own}"), None),
+        43..65 => {
+            changed = Some(own);
+            (format!("UPDATE items SET name = {version} WHERE id = {own}"), None)
+        }
         65..75 => {
+            changed = Some(own);
             record.rows.lock().unwrap().remove(&own);
             (format!("DELETE FROM items WHERE id = {own}"), None)
         }
         _ => (insert(own), Some(own)),
     };
     run(sql).await?;
+    changed.into_iter().for_each(|id| record.supersede(id, version));
     inserted.into_iter().for_each(|id| record.list(id));
     Ok(())
 }

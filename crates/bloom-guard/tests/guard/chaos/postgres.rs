@@ -98,7 +98,8 @@ async fn write_once(
         sqlx::raw_sql(AssertSqlSafe(sql)).execute(&mut *connection).await.map(drop)
     };
     let take_ids = |count| record.next_id.fetch_add(count, Relaxed);
-    let insert = |id| format!("INSERT INTO items VALUES ({id}, 'new') ON CONFLICT DO NOTHING");
+    let version = record.next_version();
+    let insert = |id| format!("INSERT INTO items VALUES ({id}, {version}) ON CONFLICT DO NOTHING");
     // Each writer has its own share of the first hundred rows, which come and go.
     let own = (rng.random_range(0..100 / WRITERS) * WRITERS + writer + 1) as i64;
     match rng.random_range(0..100) {
@@ -125,12 +126,13 @@ async fn write_once(
             .await?
         }
         40..65 => {
-            run(format!("UPDATE items SET name = '{}' WHERE id = {own}", rng.random::<u32>()))
-                .await?
+            run(format!("UPDATE items SET name = {version} WHERE id = {own}")).await?;
+            record.supersede(own, version);
         }
         65..75 => {
             record.rows.lock().unwrap().remove(&own);
             run(format!("DELETE FROM items WHERE id = {own}")).await?;
+            record.supersede(own, version);
         }
         75..97 => {
             run(insert(own)).await?;

@@ -64,7 +64,7 @@ pub(crate) async fn started<K: RowKey>(builder: GateBuilder<K>) -> Gate<K> {
 
 /// A gate on `items.id`, once `schema` has made that table.
 pub(crate) async fn gate_on(postgres: &Postgres, schema: &str) -> (PgTable, Gate<i64>) {
-    Schema::V2.gate_on(postgres, schema).await
+    Schema::Current.gate_on(postgres, schema).await
 }
 
 /// A read-through with a cache of its own.

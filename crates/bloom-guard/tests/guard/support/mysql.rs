@@ -20,12 +20,9 @@ impl MySqlServers {
         let (server, redis) = tokio::join!(MySql::start(flavor, settings), Redis::start());
         let server = server?;
         let (to_server, to_redis) = tokio::join!(Proxy::to(server.port), Proxy::to(redis.port));
-        let mut handles = Vec::new();
-        for _ in 0..20 {
-            handles.push(
-                MySqlDatabase::connect(&MySql::url_for("app", to_server.port)).await.unwrap(),
-            );
-        }
+        let url = MySql::url_for("app", to_server.port);
+        let handles = (0..20).map(|_| MySqlDatabase::connect(&url));
+        let handles = futures_util::future::try_join_all(handles).await.unwrap();
         let (direct, unused_handles) = (server.pool(), handles.into());
         Some(Self { server, redis, to_server, to_redis, direct, unused_handles })
     }
@@ -33,6 +30,12 @@ impl MySqlServers {
     /// A handle that shares nothing with any other, as another process would have.
     pub(crate) fn database(&self) -> MySqlDatabase {
         self.unused_handles.lock().unwrap().pop().unwrap()
+    }
+
+    /// The same without TLS, for a test whose proxy looks for a statement.
+    pub(crate) async fn readable_database(&self) -> MySqlDatabase {
+        let url = MySql::url_for("app", self.to_server.port);
+        MySqlDatabase::connect(&format!("{url}?ssl-mode=disabled")).await.unwrap()
     }
 
     pub(crate) fn cache(&self, prefix: &str) -> RedisCache {

@@ -9,14 +9,17 @@ use super::{builder, started};
 pub(crate) const RELEASED_SQL: &str =
     include_str!("../../../../../migrations/0002_bloom_guard.sql");
 
+pub(crate) const SCHEMA_2_SQL: &str =
+    include_str!("../../../../../migrations/0003_bloom_guard.sql");
+
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) enum Schema {
     V1,
-    V2,
+    Current,
 }
 
 impl Schema {
-    pub(crate) const ALL: [Self; 2] = [Self::V1, Self::V2];
+    pub(crate) const ALL: [Self; 2] = [Self::V1, Self::Current];
 
     /// What the release of this version prints for `bloom-guard sql`.
     pub(crate) fn install_sql(
@@ -25,7 +28,7 @@ impl Schema {
         column: &str,
         join: Option<(&str, &str)>,
     ) -> String {
-        if self == Self::V2 {
+        if self == Self::Current {
             return setup(table, column, join).install_sql().unwrap();
         }
         let mut sql = RELEASED_SQL.split_once("SELECT bloom_guard.watch(").unwrap().0.to_owned();

@@ -86,7 +86,7 @@ impl World {
     }
 
     pub(crate) async fn servers_with(settings: &[&str]) -> Self {
-        Self::start(Schema::V2, settings).await
+        Self::start(Schema::Current, settings).await
     }
 
     pub(crate) async fn on_schema(schema: Schema) -> Self {

@@ -37,8 +37,8 @@ LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET j
                       c.relkind = 'r' AND NOT EXISTS (SELECT FROM pg_inherits WHERE inhrelid = member) AS stands_alone
                  FROM pg_trigger t
                 WHERE tgrelid = member AND tgfoid = p.oid AND tgattr = ''
-                  -- A WHEN clause follows its column through a rename; the function does not. A
-                  -- partition's trigger has its parent's clause, and lists no columns of its own.
+                  -- Version 2 made a WHEN clause, which follows its column through a rename; the
+                  -- function does not. A partition's trigger has its parent's clause, and lists no columns of its own.
                   AND (tgqual IS NULL OR tgparentid <> 0 OR tgtype = 17 AND arraycontained(coalesce(s.key_columns, ARRAY[watched_column]), ARRAY(
                           SELECT a.attname FROM pg_depend d
                             JOIN pg_attribute a ON (a.attrelid, a.attnum) = (d.refobjid, d.refobjsubid)

@@ -83,6 +83,15 @@ RETURNS TABLE (op text, key text) LANGUAGE sql STABLE AS $$
      WHERE key IS NULL OR (SELECT getdatabaseencoding() = 'UTF8') OR bloom_guard.has_utf8(key)
 $$;
 
+-- Whether a transaction that was open in `since` has logged something, and has committed by now.
+CREATE OR REPLACE FUNCTION bloom_guard.has_late_commit(source_id int, since pg_snapshot) RETURNS bool
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN EXISTS (SELECT FROM bloom_guard.log WHERE source = source_id
+                      AND xid = ANY (ARRAY(SELECT x FROM pg_snapshot_xip(since) x
+                                            WHERE pg_visible_in_snapshot(x, pg_current_snapshot()))));
+END $$;
+
 -- Whether rows that `since` did not see may have been pruned.
 CREATE OR REPLACE FUNCTION bloom_guard.is_pruned(since pg_snapshot, horizon pg_snapshot) RETURNS bool
 LANGUAGE plpgsql IMMUTABLE AS $$
@@ -162,11 +171,15 @@ BEGIN
     detail := pg_current_snapshot();
     RETURN NEXT;
     -- Polls come too seldom to keep the CPU's caches warm, so each node of these plans counts. Most
-    -- entries get no further than this rough look at the log, which also locks it.
+    -- entries get no further than this rough look at the log, which also locks it. It steps
+    -- around open transactions, whose rows it would have to read one by one to find them invisible.
     SELECT 'epoch', token || ' ' || current_database(), e.horizon,
            ARRAY(SELECT n FROM generate_subscripts(source_ids, 1) n
                   WHERE EXISTS (SELECT FROM bloom_guard.log
-                                 WHERE source = source_ids[n] AND xid >= pg_snapshot_xmin(sinces[n]) OFFSET 0))
+                                 WHERE source = source_ids[n] AND xid >= pg_snapshot_xmax(sinces[n])
+                                   AND xid < pg_snapshot_xmax(pg_current_snapshot()) OFFSET 0)
+                     OR pg_snapshot_xmin(sinces[n]) < pg_snapshot_xmax(sinces[n])
+                        AND bloom_guard.has_late_commit(source_ids[n], sinces[n]))
       INTO kind, detail, horizon, candidates
       FROM bloom_guard.epoch e WHERE bloom_guard.is_current(server_started_at, file, prepared, tableoid);
     IF NOT FOUND THEN

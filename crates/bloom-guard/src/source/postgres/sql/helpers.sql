@@ -79,6 +79,7 @@ BEGIN
     LOOP
         EXECUTE statement;
     END LOOP;
+    PERFORM bloom_guard.admit_backups();
 END $$;
 
 -- Whoever removes log rows that a follower may still need starts a new epoch.

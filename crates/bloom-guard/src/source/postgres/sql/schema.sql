@@ -1,4 +1,4 @@
--- bloom-guard's schema, version 2. This creates it, upgrades version 1 and repairs either.
+-- bloom-guard's schema, version 3. This creates it, upgrades versions 1 and 2, and repairs any.
 <<shared>>
 DECLARE
     version int;
@@ -30,10 +30,11 @@ END IF;
 IF to_regclass('bloom_guard.state') IS NOT NULL THEN
     SELECT state.version INTO version FROM bloom_guard.state;
     -- A later release is installed, and serves this one too.
-    EXIT shared WHEN version > 2;
+    EXIT shared WHEN version > 3;
 END IF;
 
 @helpers@
+@grants@
 @tables@
 @fingerprint@
 @follow@

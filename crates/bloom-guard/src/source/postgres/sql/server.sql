@@ -13,6 +13,8 @@ SELECT pg_postmaster_start_time()::text AS started_at,
        getdatabaseencoding() = 'UTF8' AS is_utf8,
        EXISTS (SELECT FROM functions) AS is_installed,
        EXISTS (SELECT FROM functions WHERE proname = 'fingerprint') AS is_schema_1,
+       NOT EXISTS (SELECT FROM functions WHERE proname = 'prune_if_overdue') AS is_before_3,
+       has_function_privilege('pg_catalog.pg_control_system()', 'EXECUTE') AS may_identify,
        coalesce((
 @missing@
        ), (SELECT 'the function bloom_guard.' || name FROM needed

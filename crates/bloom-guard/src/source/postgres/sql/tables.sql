@@ -136,7 +136,7 @@ IF NOT (is_whole AND is_current) THEN
 END IF;
 END;
 
-IF version IS DISTINCT FROM 2 THEN
+IF version IS DISTINCT FROM 3 THEN
     PERFORM bloom_guard.hide_from_publications(true);
-    INSERT INTO bloom_guard.state (version) VALUES (2) ON CONFLICT (only_row) DO UPDATE SET version = 2;
+    INSERT INTO bloom_guard.state (version) VALUES (3) ON CONFLICT (only_row) DO UPDATE SET version = 3;
 END IF;

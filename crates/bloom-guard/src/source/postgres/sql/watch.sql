@@ -62,7 +62,6 @@ DECLARE
     by_statement CONSTANT bool := (SELECT relkind = 'r' FROM pg_class WHERE oid = watched)
         AND NOT EXISTS (SELECT FROM pg_inherits WHERE inhrelid = watched)
         AND server % 10000 >= CASE server / 10000 WHEN 15 THEN 16 WHEN 16 THEN 12 WHEN 17 THEN 8 WHEN 18 THEN 2 ELSE 0 END;
-    is_rekeyed CONSTANT text := (SELECT string_agg(format('OLD.%1$I IS DISTINCT FROM NEW.%1$I', name), ' OR ') FROM unnest(columns) name);
     s bloom_guard.sources;
     logs text;
     of_keys text;
@@ -114,8 +113,7 @@ BEGIN
     FOR suffix, definition IN VALUES
         ('rows', CASE WHEN s.logs_updates THEN 'INSERT OR UPDATE OR DELETE ON %1$s FOR EACH ROW'
                       ELSE 'INSERT OR DELETE ON %1$s FOR EACH ROW' END),
-        ('rekey', CASE WHEN NOT s.logs_updates
-                       THEN 'UPDATE ON %1$s FOR EACH ROW WHEN (%2$s)' END),
+        ('rekey', CASE WHEN NOT s.logs_updates THEN 'UPDATE ON %1$s FOR EACH ROW' END),
         ('insert', CASE WHEN by_statement THEN 'INSERT ON %1$s REFERENCING NEW TABLE added' END),
         ('delete', CASE WHEN by_statement THEN 'DELETE ON %1$s REFERENCING OLD TABLE removed' END),
         ('update', CASE WHEN by_statement AND s.logs_updates
@@ -123,8 +121,8 @@ BEGIN
         ('truncate', 'TRUNCATE ON %1$s')
     LOOP
         IF definition IS NOT NULL THEN
-            EXECUTE format('CREATE OR REPLACE TRIGGER bloom_guard_%1$s_%2$s AFTER %3$s EXECUTE FUNCTION bloom_guard.log_%1$s()',
-                           s.id, suffix, format(definition, watched, is_rekeyed));
+            EXECUTE format('CREATE OR REPLACE TRIGGER bloom_guard_%1$s_%2$s AFTER %3$s EXECUTE FUNCTION bloom_guard.log_%1$s(%4$s)',
+                           s.id, suffix, format(definition, watched), CASE suffix WHEN 'rekey' THEN 'keys_only' END);
             -- Logical replication fires only row triggers, and only those enabled REPLICA or ALWAYS.
             EXECUTE format('ALTER TABLE %s ENABLE %s TRIGGER bloom_guard_%s_%s', watched,
                            CASE WHEN by_statement AND suffix = 'rows' THEN 'REPLICA' ELSE 'ALWAYS' END, s.id, suffix);
