@@ -1,9 +1,6 @@
 //! `/check`: a proxy asks whether a request may pass.
 
-use std::{
-    sync::{Arc, Mutex},
-    time::{Duration, Instant},
-};
+use std::{sync::Arc, time::Duration};
 
 use axum::{
     Router,
@@ -14,10 +11,12 @@ use axum::{
 };
 use metrics::{Counter, counter};
 
-use super::guard::{Answer, Guard};
+use super::{
+    guard::{Answer, Guard},
+    throttle::{Throttle, WARNING_GAP},
+};
 
 const LOG_GAP: Duration = Duration::from_millis(100);
-const WARNING_GAP: Duration = Duration::from_secs(10);
 
 struct ForwardAuth {
     guards: Arc<[Guard]>,
@@ -98,16 +97,4 @@ impl ForwardAuth {
 fn only<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a [u8]> {
     let mut values = headers.get_all(name).into_iter();
     values.next().filter(|_| values.next().is_none()).map(|value| value.as_bytes())
-}
-
-#[derive(Default)]
-struct Throttle(Mutex<Option<Instant>>);
-
-impl Throttle {
-    fn allows(&self, gap: Duration) -> bool {
-        let Ok(mut last) = self.0.try_lock() else { return false };
-        last.is_none_or(|last| last.elapsed() >= gap)
-            .then(|| *last = Some(Instant::now()))
-            .is_some()
-    }
 }

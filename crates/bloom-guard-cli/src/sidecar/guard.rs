@@ -3,8 +3,9 @@
 use std::sync::OnceLock;
 
 use anyhow::ensure;
-use bloom_guard::{AdminRouter, KeyKind, Mode, Verdict};
-use metrics::{Counter, counter};
+use bloom_guard::{AdminRouter, Error, ErrorKind, KeyKind, Mode, Verdict};
+use metrics::{Counter, counter, gauge};
+use tokio::sync::watch;
 
 use super::{
     config::GuardConfig,
@@ -16,6 +17,8 @@ use crate::database::Database;
 pub(super) struct Guard {
     config: GuardConfig,
     started: OnceLock<Started>,
+    /// Why it has not started.
+    failure: watch::Sender<Option<Error>>,
     odd_spellings: Counter,
 }
 
@@ -47,7 +50,7 @@ impl Guard {
     pub(super) fn new(config: GuardConfig) -> Self {
         let odd_spellings =
             counter!("bloom_guard_odd_spellings_total", "guard" => config.name.clone());
-        Self { config, started: OnceLock::new(), odd_spellings }
+        Self { config, started: OnceLock::new(), failure: watch::Sender::new(None), odd_spellings }
     }
 
     pub(super) fn name(&self) -> &str {
@@ -67,11 +70,30 @@ impl Guard {
         );
         let gate = key::start(table, &kinds, self.name(), &self.config.tuning).await?;
         self.started.get_or_init(|| Started { gate, kinds });
+        self.failure.send_replace(None);
         Ok(())
     }
 
-    pub(super) fn add_to(&self, page: AdminRouter) -> AdminRouter {
-        self.started.get().into_iter().fold(page, |page, started| started.gate.add_to(page))
+    pub(super) fn failure(&self) -> Option<Error> {
+        self.failure.borrow().clone()
+    }
+
+    /// The alert for an open gate covers it too. The gate takes the metric over once it starts.
+    pub(super) fn note_failure(&self, error: Error) {
+        let is_broken = error.kind() == ErrorKind::Setup;
+        for (state, is) in [("closed", false), ("broken", is_broken), ("unreachable", !is_broken)] {
+            gauge!("bloom_guard_gate_state", "guard" => self.name().to_owned(), "state" => state)
+                .set(u8::from(is));
+        }
+        self.failure.send_replace(Some(error));
+    }
+
+    /// `None` until it has tried to start.
+    pub(super) fn add_to(&self, page: AdminRouter) -> Option<AdminRouter> {
+        Some(match self.started.get() {
+            Some(started) => started.gate.add_to(page),
+            None => page.with_unstarted(self.name(), &self.failure()?),
+        })
     }
 
     pub(super) async fn shutdown(&self) {

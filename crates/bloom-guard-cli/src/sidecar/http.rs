@@ -22,7 +22,6 @@ const LAST_ANSWER_DEADLINE: Duration = Duration::from_secs(5);
 pub(super) struct Http(pub Router);
 
 impl Protocol for Http {
-    const MAX_CONNECTIONS: usize = 4096;
     const REFUSAL: &[u8] =
         b"HTTP/1.1 503 Service Unavailable\r\nconnection: close\r\ncontent-length: 21\r\n\r\ntoo many connections\n";
 

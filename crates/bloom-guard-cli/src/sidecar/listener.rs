@@ -10,14 +10,17 @@ use tokio::{
     time::{sleep, timeout},
 };
 
+use super::{
+    limits::MAX_REFUSED,
+    throttle::{Throttle, WARNING_GAP},
+};
+
 /// How long a connection stays open after its last word, since closing it with unread input would
 /// keep that word from the client.
 const LINGER: Duration = Duration::from_millis(500);
-const MAX_LINGERING: usize = 256;
 
 pub(super) trait Protocol: Send + Sync + 'static {
-    const MAX_CONNECTIONS: usize;
-    /// What a connection past that limit is told.
+    /// What a connection past the limit is told.
     const REFUSAL: &[u8];
 
     /// Returns soon after `stop`.
@@ -40,15 +43,16 @@ pub(super) struct Listeners(watch::Sender<bool>);
 impl Listeners {
     pub(super) async fn add(
         &mut self,
-        what: &str,
+        what: &'static str,
         address: SocketAddr,
+        most: usize,
         protocol: impl Protocol,
     ) -> anyhow::Result<()> {
         let listener = TcpListener::bind(address).await.with_context(|| {
             format!("{address} is not free for {what}. Fix: give another under [listen]")
         })?;
         tracing::info!("listening on {} for {what}", listener.local_addr()?);
-        tokio::spawn(accept(listener, Arc::new(protocol), Stop(self.0.subscribe())));
+        tokio::spawn(accept(what, listener, most, Arc::new(protocol), Stop(self.0.subscribe())));
         Ok(())
     }
 
@@ -58,18 +62,29 @@ impl Listeners {
     }
 }
 
-async fn accept<P: Protocol>(listener: TcpListener, protocol: Arc<P>, mut stop: Stop) {
-    let [served, refused] =
-        [P::MAX_CONNECTIONS, MAX_LINGERING].map(|n| Arc::new(Semaphore::new(n)));
+async fn accept<P: Protocol>(
+    what: &str,
+    listener: TcpListener,
+    most: usize,
+    protocol: Arc<P>,
+    mut stop: Stop,
+) {
+    let [served, refused] = [most, MAX_REFUSED].map(|n| Arc::new(Semaphore::new(n)));
+    let log = Throttle::default();
     loop {
         let accepted = tokio::select! {
             accepted = listener.accept() => accepted,
             () = stop.wait() => return,
         };
-        let Ok((mut stream, _)) = accepted else {
-            // The process may be out of file descriptors.
-            sleep(Duration::from_millis(50)).await;
-            continue;
+        let mut stream = match accepted {
+            Ok((stream, _)) => stream,
+            Err(cause) => {
+                if log.allows(WARNING_GAP) {
+                    tracing::warn!(%cause, "a connection for {what} was not accepted");
+                }
+                sleep(Duration::from_millis(50)).await;
+                continue;
+            }
         };
         stream.set_nodelay(true).ok();
         if let Ok(permit) = served.clone().try_acquire_owned() {
@@ -79,7 +94,12 @@ async fn accept<P: Protocol>(listener: TcpListener, protocol: Arc<P>, mut stop: 
                 close(stream, b"").await;
                 drop(permit);
             });
-        } else if let Ok(permit) = refused.clone().try_acquire_owned() {
+            continue;
+        }
+        if log.allows(WARNING_GAP) {
+            tracing::warn!("connections are refused for {what}, which has {most} open");
+        }
+        if let Ok(permit) = refused.clone().try_acquire_owned() {
             tokio::spawn(async move {
                 close(stream, P::REFUSAL).await;
                 drop(permit);

@@ -1,6 +1,8 @@
-//! Reads a command, which is an array of bulk strings. Its sizes are checked before its bytes come.
+//! Reads a command: an array of bulk strings, whose sizes are checked before its bytes come, or a line
+//! of words as a health check sends it.
 
 const MAX_BYTES: usize = 512 << 10;
+const MAX_INLINE_BYTES: usize = 64 << 10;
 /// A command's name, a filter's, and 10,000 items.
 const MAX_WORDS: usize = 10_002;
 /// A sign, digits and a line's end.
@@ -16,6 +18,9 @@ pub(super) enum Unread {
 /// Puts the first command's words in `words`, and returns its length.
 pub(super) fn read<'a>(input: &'a [u8], words: &mut Vec<&'a [u8]>) -> Result<usize, Unread> {
     words.clear();
+    if input.first().is_some_and(|sign| *sign != b'*') {
+        return read_inline(input, words);
+    }
     let (count, mut at) = header(input, b'*')?;
     if count > MAX_WORDS {
         return Err(Unread::Malformed("a command has at most 10000 items"));
@@ -31,6 +36,23 @@ pub(super) fn read<'a>(input: &'a [u8], words: &mut Vec<&'a [u8]>) -> Result<usi
         words.push(word.ok_or(Unread::Malformed("a string is longer than it says"))?);
     }
     Ok(at)
+}
+
+fn read_inline<'a>(input: &'a [u8], words: &mut Vec<&'a [u8]>) -> Result<usize, Unread> {
+    let Some(end) = input.iter().take(MAX_INLINE_BYTES).position(|byte| *byte == b'\n') else {
+        let too_long = Unread::Malformed("an inline command has at most 64 KiB");
+        return Err(if input.len() < MAX_INLINE_BYTES { Unread::Partial } else { too_long });
+    };
+    let line = &input[..end];
+    words.extend(line.split(u8::is_ascii_whitespace).filter(|word| !word.is_empty()));
+    // A web page can make a browser send a request here, with commands in its body.
+    if words.last().is_some_and(|word| word.starts_with(b"HTTP/")) {
+        Err(Unread::Malformed("this is not HTTP"))
+    } else if line.contains(&b'"') || line.contains(&b'\'') {
+        Err(Unread::Malformed("an inline command takes no quotes"))
+    } else {
+        Ok(end + 1)
+    }
 }
 
 /// The number after `sign`, and the length of its line.

@@ -11,6 +11,7 @@ use std::{io, sync::Arc, time::Duration};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::TcpStream,
+    sync::{Semaphore, SemaphorePermit},
     time::{Instant, timeout, timeout_at},
 };
 
@@ -24,14 +25,17 @@ const READ_BYTES: usize = 64 << 10;
 /// For a login, for the rest of a command that has begun, and for the client to take its replies.
 const DEADLINE: Duration = Duration::from_secs(10);
 const IDLE_DEADLINE: Duration = Duration::from_secs(3600);
+/// What a connection holds past this many bytes comes out of what all of them share.
+const OWN_BYTES: usize = 32 << 10;
+const SHARED_BYTES: usize = 64 << 20;
 
 pub(super) struct Resp {
-    pub guards: Arc<[Guard]>,
-    pub password: Option<String>,
+    guards: Arc<[Guard]>,
+    password: Option<String>,
+    shared_bytes: Semaphore,
 }
 
 impl Protocol for Resp {
-    const MAX_CONNECTIONS: usize = 1024;
     const REFUSAL: &[u8] = b"-ERR max number of clients reached\r\n";
 
     async fn serve(&self, stream: &mut TcpStream, stop: Stop) {
@@ -40,10 +44,19 @@ impl Protocol for Resp {
 }
 
 impl Resp {
+    pub(super) fn new(guards: Arc<[Guard]>, password: Option<String>) -> Self {
+        Self { guards, password, shared_bytes: Semaphore::new(SHARED_BYTES) }
+    }
+
+    fn reserve(&self, bytes: usize) -> Option<SemaphorePermit<'_>> {
+        self.shared_bytes.try_acquire_many(bytes.saturating_sub(OWN_BYTES).try_into().ok()?).ok()
+    }
+
     async fn serve_commands(&self, stream: &mut TcpStream, mut stop: Stop) -> io::Result<()> {
         let mut session = Session::new(&self.guards, self.password.as_deref());
         let (mut input, connected_at) = (Vec::new(), Instant::now());
         let mut answered_at = connected_at;
+        let mut reserved = None;
         while !session.is_over() {
             let deadline = match (session.is_logged_in(), input.is_empty()) {
                 (false, _) => connected_at + DEADLINE,
@@ -59,7 +72,14 @@ impl Resp {
             }
             let used = session.run_all(&input);
             input.drain(..used);
+            input.shrink_to(READ_BYTES.max(input.len() * 2));
+            drop(reserved);
+            reserved = self.reserve(input.len() + session.memory());
+            if reserved.is_none() {
+                session.end_for_lack_of_memory();
+            }
             timeout(DEADLINE, stream.write_all(&session.take_replies().await)).await??;
+            reserved.take_if(|_| input.len() + session.memory() <= OWN_BYTES);
             if was_idle || used > 0 {
                 answered_at = Instant::now();
             }

@@ -1,4 +1,4 @@
-//! Replies that are not sent yet. Each answer about an item is written as 1, and becomes 0 once its
+//! Replies that are not sent yet. Each answer about an item is written as yes, and becomes no once its
 //! gate has found the key absent.
 
 use std::{fmt::Display, io::Write, ops::Range};
@@ -17,7 +17,7 @@ pub(super) struct Replies {
 struct Question {
     guard: usize,
     item: Range<usize>,
-    /// Where its digit is.
+    /// Where its digit or letter is.
     at: usize,
 }
 
@@ -33,10 +33,15 @@ impl Replies {
         self.bytes.extend_from_slice(b"\r\n");
     }
 
-    pub(super) fn whether_exists(&mut self, guard: usize, item: &[u8]) {
+    /// RedisBloom answers with a boolean where the protocol has one.
+    pub(super) fn yes(&mut self, is_resp3: bool) {
+        self.bytes.extend_from_slice(if is_resp3 { b"#t\r\n" } else { b":1\r\n" });
+    }
+
+    pub(super) fn whether_exists(&mut self, guard: usize, item: &[u8], is_resp3: bool) {
         let (start, at) = (self.items.len(), self.bytes.len() + 1);
         self.items.extend_from_slice(item);
-        self.bytes.extend_from_slice(b":1\r\n");
+        self.yes(is_resp3);
         self.questions.push(Question { guard, item: start..self.items.len(), at });
     }
 
@@ -66,7 +71,7 @@ impl Replies {
         let answers = join_all(asked.collect::<Vec<_>>()).await;
         for (question, answer) in questions.iter().zip(answers.into_iter().flatten()) {
             if answer == Answer::Refuse {
-                bytes[question.at] = b'0';
+                bytes[question.at] = if bytes[question.at] == b't' { b'f' } else { b'0' };
             }
         }
         bytes

@@ -72,6 +72,16 @@ impl<'a> Session<'a> {
         mem::take(&mut self.replies).settle(self.guards).await
     }
 
+    pub(super) fn memory(&self) -> usize {
+        self.replies.memory() + self.transaction.as_ref().map_or(0, |(_, queued)| queued.memory())
+    }
+
+    /// Drops all that it holds, and ends with an error.
+    pub(super) fn end_for_lack_of_memory(&mut self) {
+        (self.replies, self.transaction) = (Replies::default(), None);
+        self.end_with("OOM too many clients have large commands or transactions under way");
+    }
+
     fn end_with(&mut self, error: impl std::fmt::Display) {
         self.replies.line('-', error);
         self.is_over = true;
@@ -150,18 +160,18 @@ impl<'a> Session<'a> {
         let guard = self.guards.iter().position(|guard| guard.name().as_bytes() == filter);
         let guard = guard
             .ok_or_else(|| format!("ERR the config has no guard named '{}'", quoted(filter)))?;
-        let replies = &mut self.replies;
+        let (replies, is_resp3) = (&mut self.replies, self.is_resp3);
         match (verb, items) {
-            (b"EXISTS", [item]) => replies.whether_exists(guard, item),
+            (b"EXISTS", [item]) => replies.whether_exists(guard, item, is_resp3),
             (b"MEXISTS", [_, ..]) => {
                 replies.line('*', items.len());
-                items.iter().for_each(|item| replies.whether_exists(guard, item));
+                items.iter().for_each(|item| replies.whether_exists(guard, item, is_resp3));
             }
             (b"RESERVE", [_, _, ..]) => replies.line('+', "OK"),
-            (b"ADD", [_]) => replies.line(':', 1),
+            (b"ADD", [_]) => replies.yes(is_resp3),
             (b"MADD", [_, ..]) => {
                 replies.line('*', items.len());
-                items.iter().for_each(|_| replies.line(':', 1));
+                items.iter().for_each(|_| replies.yes(is_resp3));
             }
             (b"INSERT", _) => {
                 let options = items.iter().position(|word| word.eq_ignore_ascii_case(b"ITEMS"));

@@ -218,3 +218,32 @@ async fn sigterm_answers_those_who_wait_and_leaves_a_snapshot() {
     assert_answers(&second, 404, &["GET /users/bob"]).await;
     assert_answers(&second, 204, &["GET /users/alice"]).await;
 }
+
+#[tokio::test]
+async fn a_guard_whose_table_is_missing_or_locked_stops_no_other_and_starts_later() {
+    let postgres = shop_database().await;
+    Sidecar::install(PROGRAM, PythonShop::GUARDS, &postgres).await;
+    postgres.run("ALTER TABLE orders RENAME TO away").await;
+    let lock = postgres.run("BEGIN; LOCK users").await;
+    let environment = [("DATABASE_URL", &*postgres.url())];
+    let sidecar = Sidecar::start(PROGRAM, PythonShop::GUARDS, &environment).await;
+    let refuses = async |request: &str| status(&check(&sidecar, request).await) == 404;
+    let absent_order = format!("GET /orders/{}", ORDER.replace('7', "8"));
+    eventually("a healthy guard refuses", async || refuses("GET /products/43").await).await;
+    assert!(!refuses(&absent_order).await && !refuses("GET /users/bob").await);
+    eventually("the status names the fault", async || {
+        let status = send(sidecar.admin, "GET /status", "").await;
+        status.contains("\"gate\":\"broken\"") && status.contains("there is no table")
+    })
+    .await;
+    let metrics = send(sidecar.admin, "GET /metrics", "").await;
+    assert!(metrics.contains("bloom_guard_gate_state{guard=\"orders\",state=\"broken\"} 1"));
+    assert!(sidecar.log().contains("the guard \"orders\" in line 11 can't start"));
+
+    drop(lock);
+    until_ready(&sidecar).await;
+    postgres.run("ALTER TABLE away RENAME TO orders").await;
+    for request in [&absent_order, "GET /users/bob"] {
+        eventually("it has started", async || refuses(request).await).await;
+    }
+}

@@ -1,7 +1,5 @@
 //! Input past a limit, and garbage.
 
-use std::fs;
-
 use rand::{RngExt, SeedableRng, rngs::Xoshiro256PlusPlus, seq::IndexedRandom};
 use test_servers::{PythonShop, Sidecar, eventually};
 
@@ -17,7 +15,9 @@ async fn what_is_past_a_limit_is_refused_before_it_has_all_come() {
         ("*1\r\n$600000\r\n", "at most 512 KiB"),
         ("*1\r\n$999999999999999999999999", "array of bulk strings"),
         ("*1\r\n$1\r\nlong\r\n", "longer than it says"),
-        ("POST / HTTP/1.1\r\n", "array of bulk strings"),
+        ("POST / HTTP/1.1\r\n", "this is not HTTP"),
+        ("BF.EXISTS users \"a b\"\r\n", "no quotes"),
+        (&"a".repeat(70_000), "at most 64 KiB"),
         (&endless, "larger than 4 MiB"),
     ] {
         let answer = exchange(sidecar.resp, input.as_bytes()).await;
@@ -42,20 +42,57 @@ async fn connections_past_the_limit_are_refused_until_others_end() {
         for _ in 0..most {
             held.push(TcpStream::connect(("127.0.0.1", port)).await.unwrap());
         }
-        assert!(exchange(port, b"?\r\n\r\n").await.contains(refusal));
+        assert!(exchange(port, b"*?\r\n\r\n").await.contains(refusal));
         drop(held);
         eventually("there is room", async || {
-            let answer = exchange(port, b"?\r\n\r\n").await;
+            let answer = exchange(port, b"*?\r\n\r\n").await;
             answer.contains("Protocol error") || status(&answer) == 400
         })
         .await;
     }
 }
 
-fn peak_kib(sidecar: &Sidecar) -> u64 {
-    let status = fs::read_to_string(format!("/proc/{}/status", sidecar.process.id())).unwrap();
-    let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
-    line.trim().trim_end_matches(" kB").parse().unwrap()
+#[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "it reads /proc")]
+async fn clients_that_each_hold_a_large_transaction_share_one_bound() {
+    let postgres = shop_database().await;
+    let sidecar = sidecar(&postgres, PythonShop::GUARDS, &[]).await;
+    let echo = command(&format!("ECHO {}", "x".repeat(380_000)));
+    let (large, mut held) = (command("MULTI") + &echo.repeat(10), Vec::new());
+    for _ in 0..150 {
+        let mut client = TcpStream::connect(("127.0.0.1", sidecar.resp)).await.unwrap();
+        client.write_all(large.as_bytes()).await.ok();
+        held.push(client);
+    }
+    assert_eq!(replies(&sidecar, &["BF.MEXISTS products 42 43"]).await, "*2 :1 :0");
+    assert!(peak_kib(&sidecar) < 300 << 10, "{} KiB", peak_kib(&sidecar));
+    drop(held);
+    let whole = large + &command("DISCARD") + &command("QUIT");
+    eventually("there is room again", async || {
+        exchange(sidecar.resp, whole.as_bytes()).await.ends_with("+QUEUED\r\n+OK\r\n+OK\r\n")
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn idle_clients_leave_file_descriptors_for_the_admin_port_and_the_database() {
+    let postgres = shop_database().await;
+    Sidecar::install(PROGRAM, PythonShop::GUARDS, &postgres).await;
+    let environment = [("DATABASE_URL", &*postgres.url())];
+    let sidecar = Sidecar::start_within("-n 1024", PROGRAM, PythonShop::GUARDS, &environment).await;
+    until_ready(&sidecar).await;
+    let mut idle = Vec::new();
+    for port in [sidecar.http, sidecar.resp].repeat(1060) {
+        idle.push(TcpStream::connect(("127.0.0.1", port)).await.unwrap());
+    }
+    assert_eq!(status(&send(sidecar.admin, "GET /ready", "").await), 200);
+    send(sidecar.admin, "POST /guards/users/rebuild", "").await;
+    eventually("it could open a connection to scan", async || {
+        send(sidecar.admin, "GET /guards/users/status", "").await.contains("\"builds\":2")
+    })
+    .await;
+    let log = sidecar.log();
+    assert!(log.contains("ulimit -n") && log.contains("connections are refused"), "{log}");
 }
 
 #[tokio::test]

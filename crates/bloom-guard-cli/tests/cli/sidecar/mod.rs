@@ -4,6 +4,7 @@ mod config;
 mod forward_auth;
 mod limits;
 mod mysql;
+mod nginx_site;
 mod proxies;
 mod resp;
 
@@ -41,6 +42,12 @@ async fn sidecar(postgres: &Postgres, config: &str, more: &[(&str, &str)]) -> Si
 async fn until_ready(sidecar: &Sidecar) {
     eventually("it is ready", async || status(&send(sidecar.admin, "GET /ready", "").await) == 200)
         .await;
+}
+
+fn peak_kib(sidecar: &Sidecar) -> u64 {
+    let status = std::fs::read_to_string(format!("/proc/{}/status", sidecar.process.id())).unwrap();
+    let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
+    line.trim().trim_end_matches(" kB").parse().unwrap()
 }
 
 /// Sends bytes, and reads until the other side closes.

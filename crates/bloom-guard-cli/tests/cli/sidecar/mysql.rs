@@ -1,6 +1,6 @@
 //! From `sql` through `doctor` to `serve`, on MySQL and on MariaDB.
 
-use test_servers::{Flavor, MySql};
+use test_servers::{Certificates, Flavor, MySql};
 
 use super::*;
 use crate::bloom_guard_with;
@@ -80,4 +80,59 @@ async fn the_printed_grants_are_all_that_a_sidecar_needs() {
         let asked = format!("BF.MEXISTS orders {ORDER} {}", ORDER.replace("77", "78"));
         assert_eq!(replies(&sidecar, &[&asked]).await, "*2 :1 :0");
     }
+}
+
+/// A sidecar with the guard `products` alone.
+async fn on_products(limit: &str, environment: &[(&str, &str)]) -> Sidecar {
+    let config = CONFIG.split_once("[guards.projects]").unwrap().0;
+    let sidecar = Sidecar::start_within(limit, PROGRAM, config, environment).await;
+    until_ready(&sidecar).await;
+    sidecar
+}
+
+async fn assert_follows(sidecar: &Sidecar, mysql: &MySql, id: u32) {
+    mysql.run(&format!("INSERT INTO products (id) VALUES ({id})")).await;
+    let asked = format!("BF.MEXISTS products {id} 999");
+    eventually("it refuses", async || replies(sidecar, &[&asked]).await == "*2 :1 :0").await;
+}
+
+#[tokio::test]
+#[cfg_attr(not(target_os = "linux"), ignore = "it reads /proc")]
+async fn huge_rows_and_many_tables_fit_under_a_cap_on_memory() {
+    for flavor in [Flavor::MySql, Flavor::MariaDb] {
+        let Some(mysql) = MySql::start(flavor, &["--max-allowed-packet=256M"]).await else {
+            continue;
+        };
+        let columns: String = (0..200).map(|n| format!(", c{n} varchar(9)")).collect();
+        mysql
+            .run(&format!(
+                "CREATE TABLE products (id int, data longblob); CREATE TABLE others (data longblob {columns});
+                 CREATE PROCEDURE churn() BEGIN DECLARE n int DEFAULT 0; WHILE n < 12000 DO
+                     INSERT INTO others () VALUES (); FLUSH LOCAL TABLES others; SET n = n + 1; END WHILE; END"
+            ))
+            .await;
+        let url = MySql::url_for("app", mysql.port);
+        let sidecar = on_products("-d 100000", &[("DATABASE_URL", &url)]).await;
+        assert_follows(&sidecar, &mysql, 1).await;
+        let before = peak_kib(&sidecar);
+        // A table that is opened anew gets a new number in the binlog.
+        mysql.run("CALL churn(); INSERT INTO others (data) VALUES (REPEAT('a', 60000000))").await;
+        assert_follows(&sidecar, &mysql, 2).await;
+        assert!(send(sidecar.admin, "GET /status", "").await.contains("\"builds\":1"));
+        mysql.run("INSERT INTO products VALUES (3, REPEAT('a', 60000000))").await;
+        assert_follows(&sidecar, &mysql, 4).await;
+        assert_eq!(replies(&sidecar, &["BF.EXISTS products 3"]).await, ":1");
+        assert!(peak_kib(&sidecar) - before < 4 << 10, "{before} to {}", peak_kib(&sidecar));
+    }
+}
+
+#[tokio::test]
+async fn the_binlogs_connection_trusts_the_systems_certificates() {
+    let certificates = Certificates::generate();
+    let mysql = MySql::start_with_tls(Flavor::MariaDb, &certificates).await.unwrap();
+    mysql.run("CREATE TABLE products (id int)").await;
+    let url = format!("{}?ssl-mode=verify_identity", MySql::url_for("app", mysql.port));
+    let root = certificates.root().display().to_string();
+    let sidecar = on_products("", &[("DATABASE_URL", &url), ("SSL_CERT_FILE", &root)]).await;
+    assert_follows(&sidecar, &mysql, 1).await;
 }

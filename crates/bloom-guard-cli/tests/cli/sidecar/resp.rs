@@ -54,6 +54,11 @@ async fn each_command_has_a_reply_of_the_usual_shape() {
     for (commands, expected) in conversations {
         assert_eq!(replies(&sidecar, commands).await, *expected, "{commands:?}");
     }
+    let asked =
+        ["HELLO 3", "BF.EXISTS products 42", "BF.MEXISTS products 43 0", "BF.ADD products 1"];
+    assert!(replies(&sidecar, &asked).await.ends_with(" #t *2 #f #t #t"));
+    let inline = exchange(sidecar.resp, b"PING\r\n\r\nbf.exists  products 43\nQUIT\r\n").await;
+    assert_eq!(inline, "+PONG\r\n:0\r\n+OK\r\n");
     for mistake in [
         "GET a",
         "BF.EXISTS products",

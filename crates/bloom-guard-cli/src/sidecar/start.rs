@@ -1,0 +1,58 @@
+//! Starts each guard by itself, and keeps trying those that can't.
+
+use std::{convert::Infallible, future::pending, time::Duration};
+
+use anyhow::Context;
+use bloom_guard::{Error, ErrorKind};
+use futures_util::future::try_join_all;
+use tokio::{sync::Semaphore, time::sleep};
+
+use super::{admin::Admin, guard::Guard};
+use crate::database::Database;
+
+const RETRY: Duration = Duration::from_secs(1);
+/// A set-up is mended by hand, and checking it takes several statements.
+const RETRY_SETUP: Duration = Duration::from_secs(5);
+/// Each attempt opens a connection.
+const AT_ONCE: usize = 4;
+
+/// A key's type comes from the database. Until that has answered, the guard's requests pass.
+///
+/// It ends only if the config makes no sense, or if no guard at all can start.
+pub(super) async fn all(guards: &[Guard], admin: &Admin, url: &str) -> anyhow::Result<Infallible> {
+    let (database, turns) = (Database::connect(url).await?, Semaphore::new(AT_ONCE));
+    let keep_trying = async |guard: &Guard| {
+        let cannot_start =
+            || format!("the guard {:?} in line {} can't start", guard.name(), guard.line());
+        loop {
+            let (turn, before) = (turns.acquire().await, guard.failure());
+            let started = guard.start(&database).await;
+            drop(turn);
+            let Err(error) = started else {
+                admin.update();
+                return Ok(());
+            };
+            let error: Error = error.downcast().with_context(cannot_start)?;
+            guard.note_failure(error.clone());
+            if guards.iter().all(|guard| guard.failure().is_some_and(|own| is_setup(&own))) {
+                return Err(error).with_context(cannot_start);
+            }
+            if before.as_ref() != Some(&error) {
+                admin.update();
+                match is_setup(&error) {
+                    true => tracing::error!("{}, so its requests pass: {error}", cannot_start()),
+                    false => {
+                        tracing::warn!("{} yet, so its requests pass: {error}", cannot_start())
+                    }
+                }
+            }
+            sleep(if is_setup(&error) { RETRY_SETUP } else { RETRY }).await;
+        }
+    };
+    try_join_all(guards.iter().map(keep_trying)).await?;
+    pending().await
+}
+
+fn is_setup(error: &Error) -> bool {
+    error.kind() == ErrorKind::Setup
+}
