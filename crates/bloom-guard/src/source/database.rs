@@ -102,6 +102,7 @@ pub(crate) trait Connection: Send + Sized + 'static {
 
 /// One follower's part of a poll.
 pub(crate) struct Read<'a, C> {
+    #[allow(dead_code, reason = "only a SQL database has more than one table")]
     pub table: &'a C,
     pub since: &'a Cursor,
     /// More changes than this are a backlog.
