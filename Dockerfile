@@ -5,7 +5,7 @@ ARG RUNTIME_IMAGE=debian:bookworm-slim
 FROM ${RUST_IMAGE} AS build
 WORKDIR /src
 COPY . .
-RUN cargo build --release --locked -p product-lookup -p bloom-guard-cli \
+RUN cargo build --release --locked --all-features -p product-lookup -p bloom-guard-cli \
     && mkdir /out && mv target/release/product-lookup target/release/bloom-guard /out \
     && rm -r target
 

@@ -36,7 +36,7 @@ const PRODUCTS: &str = "
     ALTER TABLE products OWNER TO app; ALTER TABLE first OWNER TO app";
 
 pub(crate) async fn run(rounds: u8) -> anyhow::Result<()> {
-    let program = Programs::build()?.current;
+    let program = Programs::build()?.demo;
     let mut table = Table::new("real requests served, %");
     for _ in 0..rounds {
         for (column, protection) in [(PLAIN, "none"), (GUARD, "guard")] {

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, ensure};
+use anyhow::ensure;
 use bloom_guard::{Gate, MySqlDatabase, Verdict};
 use futures_util::TryStreamExt;
 use product_lookup::database::Database;
@@ -22,9 +22,7 @@ const MIB: f64 = (1 << 20) as f64;
 pub(crate) async fn run(rounds: u8) -> anyhow::Result<()> {
     let mut table = Table::new("1M rows on");
     for (flavor, name) in [(Flavor::MySql, "MySQL"), (Flavor::MariaDb, "MariaDB")] {
-        let server = MySql::start(flavor, &["--innodb-buffer-pool-size=2G"])
-            .await
-            .context("MYSQL_BIN is empty")?;
+        let server = MySql::start(flavor, &["--innodb-buffer-pool-size=2G"]).await;
         let (database, redis) = (Database::open(&server.url())?, Redis::start().await);
         database.migrate().await?;
         database.seed(ROWS).await?;

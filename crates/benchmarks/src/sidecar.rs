@@ -86,8 +86,6 @@ async fn start(
         Some(sidecar) => FrontProxy::start(name, shop.port, sidecar.http).await,
         None => FrontProxy::start_unguarded(name, shop.port).await,
     };
-    let proxy =
-        proxy.context("PROXIES_BIN must name the directory with nginx, caddy and traefik")?;
     eventually("it serves", async || {
         load::status(proxy.port, "/health").await.is_ok_and(|s| s == 200)
     })

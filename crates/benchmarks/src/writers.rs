@@ -9,10 +9,8 @@ use test_servers::Postgres;
 use crate::table::Table;
 
 const BARE: &str = "no triggers";
-const RELEASE: &str = "first release";
 const KEYS: &str = "keys only";
 const ROWS: &str = "with updates";
-const RELEASED_SQL: &str = include_str!("../../../migrations/0002_bloom_guard.sql");
 const INSERT: &str = "INSERT INTO items (name, price) VALUES ('Item', 1)";
 const UPDATE: &str = "\\set id random(1, 300000)\nUPDATE items SET price = 2 WHERE id = :id";
 
@@ -22,7 +20,6 @@ pub(crate) async fn run(rounds: u8) -> anyhow::Result<()> {
     let setup = PgSetup::new("items", "id");
     let installs = [
         (BARE, String::new()),
-        (RELEASE, RELEASED_SQL.replace("\"products\"", "\"items\"")),
         (KEYS, setup.clone().keys_only().install_sql()?),
         (ROWS, setup.install_sql()?),
     ];
@@ -59,7 +56,6 @@ pub(crate) async fn run(rounds: u8) -> anyhow::Result<()> {
         }
     }
     table.add_ratio("with updates / none", ROWS, BARE);
-    table.add_ratio("with updates / first release", ROWS, RELEASE);
     println!("{table}");
     Ok(())
 }

@@ -1,7 +1,6 @@
 //! The `bloom-guard` program.
 
 mod commands;
-mod database;
 mod sidecar;
 
 use std::{io::Write, process::ExitCode};

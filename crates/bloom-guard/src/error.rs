@@ -100,7 +100,6 @@ impl Error {
 
     /// A failure to reach a server. rustls reports a certificate that it does not trust as an I/O
     /// error like any other, but waiting won't mend that one.
-    #[cfg(any(feature = "mysql", feature = "postgres", feature = "redis", feature = "sqlite"))]
     pub(crate) fn from_network(message: String) -> Self {
         if message.contains("invalid peer certificate") {
             Self::setup(format!("{message}. Fix: check the host's name and the root certificates"))
@@ -110,7 +109,6 @@ impl Error {
     }
 
     /// Adds a fix to a set-up error. An outage needs none.
-    #[cfg(feature = "postgres")]
     pub(crate) fn with_fix(self, fix: &str) -> Self {
         if self.is_setup() {
             Self { message: format!("{self}. Fix: {fix}").into(), ..self }

@@ -234,7 +234,8 @@ impl<V: View> Freshness<V> {
         loop {
             self.has_waiters.notified().await;
             let progress = || (self.latest().as_of, self.demand.polls());
-            let (mut seen, mut timers) = (progress(), 0);
+            let mut seen = progress();
+            let mut timers = 0;
             while timers < TIMERS && !self.waiting.is_empty() {
                 sleep(self.pace.deadline / TIMERS).await;
                 let before = mem::replace(&mut seen, progress());
@@ -272,7 +273,7 @@ mod tests {
     use futures_util::future::join_all;
     use tokio::time::{Duration, Instant, sleep};
 
-    use crate::{Error, Gate, GateBuilder, GateState, Verdict, source::fake::Fake};
+    use crate::{Error, Gate, GateBuilder, GateState, Verdict, source::memory::fake::Fake};
 
     const MS: Duration = Duration::from_millis(1);
 

@@ -36,6 +36,7 @@
 //!
 //! | feature | adds |
 //! |---|---|
+//! | `axum` (default) | `BloomGuard`, `Found`, and [`Error`] as a response |
 //! | `postgres` (default) | `PgDatabase`, `PgTable`, `PgSetup`, `PgLoader` |
 //! | `postgres-tls` | TLS to Postgres, with the system's root certificates |
 //! | `mysql` | `MySqlDatabase` and `MySqlTable`, for MySQL and MariaDB, with TLS |
@@ -45,19 +46,30 @@
 //! | `redis-tls` | `rediss://` URLs |
 //! | `admin` | `admin_router`, `AdminRouter` |
 
+// With some features off, parts of the core have no caller. The build with all of them finds dead code.
+#![cfg_attr(
+    not(all(
+        feature = "admin",
+        feature = "mysql",
+        feature = "postgres",
+        feature = "redis-tls",
+        feature = "sqlite"
+    )),
+    allow(dead_code, unused_imports)
+)]
+
 mod cache;
 mod controls;
 mod error;
 mod freshness;
 mod gate;
+#[cfg(feature = "axum")]
 mod http;
 mod key;
 mod limit;
 mod loader;
-mod memory_table;
 mod read_through;
 mod restarts;
-#[cfg(any(feature = "mysql", feature = "postgres", feature = "redis"))]
 mod server_url;
 mod source;
 mod status;
@@ -69,24 +81,23 @@ mod timing;
 pub use self::cache::redis::RedisCache;
 #[cfg(feature = "admin")]
 pub use self::http::admin::{AdminRouter, admin_router};
-#[cfg(any(feature = "postgres", feature = "mysql"))]
-pub use self::source::Fault;
+#[cfg(feature = "axum")]
+pub use self::http::{
+    BloomGuard, BloomGuardService, Found, Guard, NeedsRouteOrParam, Placed, ResponseFuture,
+};
 #[cfg(feature = "mysql")]
-pub use self::source::mysql::{MySqlDatabase, MySqlTable};
+pub use self::source::mysql::{MySql, MySqlDatabase, MySqlTable};
 #[cfg(feature = "sqlite")]
 pub use self::source::sqlite::{SqliteDatabase, SqliteTable};
 pub use self::{
     cache::{Cache, memory::MemoryCache},
     error::{Error, ErrorKind},
     gate::{Gate, GateBuilder, Verdict},
-    http::{
-        BloomGuard, BloomGuardService, Found, Guard, NeedsRouteOrParam, Placed, ResponseFuture,
-    },
-    key::{Key, KeyKind, RowKey},
+    key::{AnyKey, Key, KeyKind, RowKey},
     loader::Loader,
-    memory_table::MemoryTable,
     read_through::{ReadThrough, ReadThroughBuilder},
-    source::{BestEffortFeed, Source},
+    source::memory::{BestEffortFeed, MemoryTable},
+    source::{AnyDatabase, Database, Fault, Source, Table, TableSetup},
     status::{CacheState, FilterStatus, GateState, KeySet, Mode, Outcome, Status},
 };
 use self::{error::BoxError, key::KeyKinds};
@@ -95,6 +106,13 @@ pub use self::{
     loader::postgres::PgLoader,
     source::postgres::{PgDatabase, PgSetup, PgTable},
 };
+
+/// Each gives any bytes to a private parser, and panics if that misbehaves.
+#[cfg(feature = "fuzz")]
+#[doc(hidden)]
+pub mod fuzz {
+    pub use crate::{cache::fuzz_entry, gate::fuzz_snapshot, source::mysql::fuzz_statement};
+}
 
 /// Settings for a property test that draws the same cases in every run.
 #[cfg(test)]

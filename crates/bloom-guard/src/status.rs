@@ -98,6 +98,13 @@ pub enum Outcome {
 }
 
 /// A guard at one moment. It serializes to the admin router's `/status`.
+///
+/// ```
+/// # fn example(gate: bloom_guard::Gate<i64>) {
+/// let status = gate.status();
+/// println!("{:?}, and has refused {}", status.gate(), status.requests(bloom_guard::Outcome::Gate));
+/// # }
+/// ```
 #[derive(Debug, Clone, Serialize)]
 pub struct Status {
     pub(crate) name: String,
@@ -122,7 +129,6 @@ pub struct Status {
 }
 
 impl Status {
-    #[cfg(feature = "admin")]
     pub(crate) fn unstarted(name: &str, error: &crate::Error) -> Self {
         use strum::IntoEnumIterator;
         Self {

@@ -4,6 +4,7 @@
 //! wrong here panics, a missing server included.
 #![allow(missing_docs, clippy::unwrap_used)]
 
+mod flags;
 mod mysql;
 mod pgbouncer;
 mod pgpool;
@@ -11,7 +12,6 @@ mod postgres;
 mod process;
 mod proxy;
 mod redis;
-mod released;
 mod shop;
 mod tls;
 mod varnish;
@@ -19,6 +19,7 @@ mod varnish;
 use std::time::{Duration, Instant};
 
 pub use self::{
+    flags::assert_keeps_flags,
     mysql::{Flavor, MySql},
     pgbouncer::PgBouncer,
     pgpool::Pgpool,
@@ -26,7 +27,6 @@ pub use self::{
     process::{Process, free_port},
     proxy::{Flow, Proxy},
     redis::Redis,
-    released::{assert_keeps_released_flags, released_program},
     shop::{FrontProxy, PythonShop, Sidecar, python},
     tls::Certificates,
     varnish::Varnish,
@@ -39,4 +39,10 @@ pub async fn eventually(what: &str, mut condition: impl AsyncFnMut() -> bool) {
         assert!(started.elapsed() < Duration::from_secs(60), "gave up waiting until {what}");
         tokio::time::sleep(Duration::from_millis(10)).await;
     }
+}
+
+/// A directory of programs that come from conda-forge. Tests that need one are marked `#[ignore]`,
+/// and `scripts/test` includes them once it has them all.
+fn programs(variable: &str) -> std::path::PathBuf {
+    std::env::var_os(variable).unwrap_or_else(|| panic!("scripts/test sets {variable}")).into()
 }

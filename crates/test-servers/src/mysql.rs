@@ -19,13 +19,11 @@ pub enum Flavor {
 }
 
 impl Flavor {
-    /// `None` if `MYSQL_BIN` is empty, which is how `scripts/test` says that it could get no MySQL.
-    fn server(self) -> Option<PathBuf> {
-        if self == Self::MariaDb {
-            return Some(system_program("mariadbd", "--version"));
+    fn server(self) -> PathBuf {
+        match self {
+            Self::MySql => crate::programs("MYSQL_BIN").join("mysqld"),
+            Self::MariaDb => system_program("mariadbd", "--version"),
         }
-        let bin = env::var_os("MYSQL_BIN").expect("scripts/test sets MYSQL_BIN");
-        (!bin.is_empty()).then(|| Path::new(&bin).join("mysqld"))
     }
 
     /// What makes a server small and quick to start. A commit still survives the end of its process.
@@ -93,8 +91,8 @@ pub struct MySql {
 
 impl MySql {
     /// `settings` are like `"--binlog-format=MIXED"`.
-    pub async fn start(flavor: Flavor, settings: &[&str]) -> Option<Self> {
-        let (server, dir) = (flavor.server()?, tempfile::tempdir().unwrap());
+    pub async fn start(flavor: Flavor, settings: &[&str]) -> Self {
+        let (server, dir) = (flavor.server(), tempfile::tempdir().unwrap());
         run(Command::new("cp")
             .arg("-R")
             .arg(flavor.template(&server))
@@ -109,10 +107,10 @@ impl MySql {
              GRANT REPLICATION SLAVE, REPLICATION CLIENT ON *.* TO app@localhost";
         let mut connection = MySqlConnection::connect(&this.server_url()).await.unwrap();
         sqlx::raw_sql(setup).execute(&mut connection).await.unwrap();
-        Some(this)
+        this
     }
 
-    pub async fn start_with_tls(flavor: Flavor, certificates: &Certificates) -> Option<Self> {
+    pub async fn start_with_tls(flavor: Flavor, certificates: &Certificates) -> Self {
         let certificate = format!("--ssl-cert={}", certificates.server().display());
         let key = format!("--ssl-key={}", certificates.key().display());
         Self::start(flavor, &[&certificate, &key]).await
@@ -207,4 +205,23 @@ impl MySql {
         let purge = format!("PURGE BINARY LOGS TO '{}'; SHOW BINARY LOGS", files.last().unwrap());
         self.column(&purge, 0).await.len() == 1
     }
+}
+
+/// Makes two tests of an `async fn(Flavor)`.
+#[macro_export]
+macro_rules! on_both_flavors {
+    ($test:ident) => {
+        mod $test {
+            #[tokio::test]
+            #[ignore = "it needs MySQL"]
+            async fn mysql() {
+                super::$test($crate::Flavor::MySql).await;
+            }
+
+            #[tokio::test]
+            async fn mariadb() {
+                super::$test($crate::Flavor::MariaDb).await;
+            }
+        }
+    };
 }

@@ -67,13 +67,10 @@ impl Postgres {
         server
     }
 
-    /// A server from `POSTGRES_17_BIN`. `None` if that is empty, which is how `scripts/test` says
-    /// that it could get none.
-    pub async fn start_17() -> Option<Self> {
-        let bin = env::var_os("POSTGRES_17_BIN").expect("scripts/test sets POSTGRES_17_BIN");
-        let mut server = (!bin.is_empty()).then(|| Self::fresh(bin.as_ref()))?;
+    pub async fn start_17() -> Self {
+        let mut server = Self::fresh(&crate::programs("POSTGRES_17_BIN"));
         server.resume().await;
-        Some(server)
+        server
     }
 
     /// A server that takes only TLS connections.

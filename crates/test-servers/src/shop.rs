@@ -114,13 +114,13 @@ pub struct FrontProxy {
 }
 
 impl FrontProxy {
-    /// `name` is nginx, caddy or traefik. `None` if `PROXIES_BIN` is empty, which skips the test.
-    pub async fn start(name: &str, application: u16, sidecar: u16) -> Option<Self> {
+    /// `name` is nginx, caddy or traefik.
+    pub async fn start(name: &str, application: u16, sidecar: u16) -> Self {
         Self::start_with(name, application, sidecar, |recipe| recipe).await
     }
 
     /// The same recipe, but for the line that asks the sidecar.
-    pub async fn start_unguarded(name: &str, application: u16) -> Option<Self> {
+    pub async fn start_unguarded(name: &str, application: u16) -> Self {
         Self::start_with(name, application, free_port(), |recipe| {
             (recipe.replace("auth_request /.bloom-guard;", ""))
                 .replace("@read method GET HEAD", "@read method NONE")
@@ -135,11 +135,7 @@ impl FrontProxy {
         application: u16,
         sidecar: u16,
         edit: impl Fn(String) -> String,
-    ) -> Option<Self> {
-        let bin = env::var("PROXIES_BIN").expect("scripts/test sets PROXIES_BIN");
-        if bin.is_empty() {
-            return None;
-        }
+    ) -> Self {
         let (dir, port) = (server_dir(), free_port());
         let (home, ports) = (
             dir.path().display(),
@@ -159,7 +155,7 @@ impl FrontProxy {
                 .replace("filename: ", &format!("filename: {home}/"));
             fs::write(dir.path().join(recipe.file_name()), with_ports(&text, &ports)).unwrap();
         }
-        let mut command = Command::new(Path::new(&bin).join(name));
+        let mut command = Command::new(crate::programs("PROXIES_BIN").join(name));
         match name {
             "nginx" => command
                 .args(["-e", "stderr", "-c", &format!("{home}/nginx.conf"), "-g"])
@@ -168,7 +164,7 @@ impl FrontProxy {
             _ => command.args(["--configFile", &format!("{home}/traefik.yml")]),
         };
         command.env("XDG_DATA_HOME", dir.path()).env("XDG_CONFIG_HOME", dir.path());
-        Some(Self { _process: listening(&command, dir.path(), port).await, dir, port })
+        Self { _process: listening(&command, dir.path(), port).await, dir, port }
     }
 
     pub fn log(&self) -> String {

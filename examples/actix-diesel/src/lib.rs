@@ -75,4 +75,5 @@ async fn show(registry: Data<Registry>, name: Path<Name>) -> Result<String> {
 /// Compiles the manual's recipes, which need this crate's dependencies.
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/recipes.md")]
+#[doc = include_str!("../../../crates/bloom-guard/tests/fixtures/released-recipes.md")]
 struct Recipes;

@@ -9,7 +9,7 @@ use test_servers::Postgres;
 use super::{Registry, routes};
 
 #[test]
-fn only_packages_that_exist_are_looked_up() {
+fn only_packages_that_exist_are_looked_up_on_a_server() {
     System::new().block_on(async {
         let postgres = Postgres::start().await;
         let registry = Data::new(Registry::open(&postgres.url()).await.unwrap());

@@ -40,7 +40,7 @@ pub struct CacheAside {
 /// Holds JSON, in which `null` is a placeholder.
 enum Cache {
     Redis { connection: ConnectionManager, prefix: String },
-    Memory(moka::sync::Cache<i64, (String, Instant)>),
+    Memory(quick_cache::sync::Cache<i64, (String, Instant)>),
 }
 
 pub fn reads(baseline: &Arc<CacheAside>) -> Router {
@@ -80,7 +80,7 @@ impl CacheAside {
             Some(url) => {
                 Cache::Redis { connection: connect(url)?, prefix: format!("{prefix}:plain") }
             }
-            None => Cache::Memory(moka::sync::Cache::new(200_000)),
+            None => Cache::Memory(quick_cache::sync::Cache::new(200_000)),
         };
         Ok(Self {
             database: database.clone(),
@@ -100,7 +100,7 @@ impl CacheAside {
             Cache::Redis { connection, prefix } => {
                 connection.clone().del::<_, ()>(format!("{prefix}:{id}")).await.ok();
             }
-            Cache::Memory(cache) => cache.invalidate(&id),
+            Cache::Memory(cache) => _ = cache.remove(&id),
         }
     }
 

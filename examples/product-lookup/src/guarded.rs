@@ -7,8 +7,8 @@ use axum::{
     routing::get,
 };
 use bloom_guard::{
-    BloomGuard, Error, Found, Gate, GateBuilder, Loader, MemoryCache, MySqlDatabase, PgLoader,
-    PgTable, ReadThrough, ReadThroughBuilder, RedisCache, SqliteTable,
+    BloomGuard, Error, Found, Gate, GateBuilder, Loader, MemoryCache, PgLoader, PgTable,
+    ReadThrough, ReadThroughBuilder, RedisCache, SqliteTable,
 };
 
 use crate::{
@@ -46,8 +46,10 @@ pub async fn start(
                 .await;
         }
         Database::Sqlite(pool) => Gate::builder(SqliteTable::new(pool, "products", "id")),
+        #[cfg(feature = "mysql")]
         Database::MySql(mysql) => {
-            Gate::builder(MySqlDatabase::connect(&mysql.url).await?.table("products", "id"))
+            let database = bloom_guard::MySqlDatabase::connect(&mysql.url).await?;
+            Gate::builder(database.table("products", "id"))
         }
     };
     let (for_one, for_many) = (database.clone(), database.clone());

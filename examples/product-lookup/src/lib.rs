@@ -20,4 +20,5 @@ pub use bloom_guard_cli::prometheus;
 #[doc = include_str!("../../../docs/configuration.md")]
 #[doc = include_str!("../../../docs/mysql.md")]
 #[doc = include_str!("../../../docs/rollout.md")]
+#[doc = include_str!("../../../crates/bloom-guard/tests/fixtures/released-manual.md")]
 struct Manual;

@@ -16,7 +16,7 @@ pub struct Settings {
     #[arg(long, env, global = true)]
     pub snapshot_path: Option<PathBuf>,
     /// The kind of set that holds the ids.
-    #[arg(long, env, global = true, value_enum, default_value = "bloom")]
+    #[arg(long, env, global = true, value_enum, default_value = "auto")]
     pub key_set: KeySet,
     /// Memory for hot rows inside the process, in front of the cache. 0 is none.
     #[arg(long, env, global = true, default_value_t = 0)]

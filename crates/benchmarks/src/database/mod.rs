@@ -20,7 +20,6 @@ use crate::{
 };
 
 const NO_GUARD: &str = "no guard";
-const RELEASE: &str = "first release";
 const GUARD: &str = "bloom-guard";
 const ONE: &str = "1 guard";
 const TEN: &str = "10 guards";
@@ -30,17 +29,15 @@ const WINDOW: Duration = Duration::from_secs(4);
 pub(crate) async fn run(rounds: u8) -> anyhow::Result<()> {
     let settings = ["shared_buffers=512MB", "shared_preload_libraries=pg_stat_statements"];
     let (postgres, redis) = (Postgres::start_with(&settings).await, Redis::start().await);
-    let programs = Programs::build()?;
+    let (program, database) = (&Programs::build()?.demo, "current");
     postgres
         .run("CREATE EXTENSION pg_stat_statements; CREATE TABLE other (id bigserial PRIMARY KEY)")
         .await;
-    for (database, program) in [("released", &programs.released), ("current", &programs.current)] {
-        postgres.run(&format!("CREATE DATABASE {database}")).await;
-        let mut seed = Command::new(program);
-        seed.args(["seed", "--products", "1000000"]).env("DATABASE_URL", url(&postgres, database));
-        ensure!(seed.output()?.status.success(), "{program} did not seed");
-        sqlx::raw_sql("VACUUM ANALYZE").execute(&postgres.pool_on(database)).await?;
-    }
+    postgres.run(&format!("CREATE DATABASE {database}")).await;
+    let mut seed = Command::new(program);
+    seed.args(["seed", "--products", "1000000"]).env("DATABASE_URL", url(&postgres, database));
+    ensure!(seed.output()?.status.success(), "{program} did not seed");
+    sqlx::raw_sql("VACUUM ANALYZE").execute(&postgres.pool_on(database)).await?;
     guards::create_tables(&postgres.pool_on("current")).await?;
     postgres.run("CHECKPOINT").await;
     let writer = tokio::spawn(write_elsewhere(postgres.pool()));
@@ -48,11 +45,7 @@ pub(crate) async fn run(rounds: u8) -> anyhow::Result<()> {
 
     let mut demo = Table::new("one replica of the demo");
     for _ in 0..rounds {
-        for (column, program, database, protection) in [
-            (NO_GUARD, &programs.current, "current", "none"),
-            (RELEASE, &programs.released, "released", "guard"),
-            (GUARD, &programs.current, "current", "guard"),
-        ] {
+        for (column, protection) in [(NO_GUARD, "none"), (GUARD, "guard")] {
             let (url, port, admin) = (url(&postgres, database), free_port(), free_port());
             let mut serve = Command::new(program);
             serve.args(["serve", "--protection", protection, "--database-url", &url]);
@@ -67,7 +60,6 @@ pub(crate) async fn run(rounds: u8) -> anyhow::Result<()> {
                 .await?;
         }
     }
-    demo.add_ratio("first release / no guard", RELEASE, NO_GUARD);
     demo.add_ratio("bloom-guard / no guard", GUARD, NO_GUARD);
     println!("{demo}");
 

@@ -20,7 +20,8 @@ pub(crate) struct Plan {
 impl Plan {
     pub(crate) fn run(self, out: &mut impl Write) -> anyhow::Result<Finding> {
         let Self { keys, rate } = self;
-        let (classic, ours) = (ClassicSizing::new(keys, rate)?, Sizing::new(keys, rate)?);
+        let classic = ClassicSizing::new(keys, rate)?;
+        let ours = Sizing::new(keys, rate)?;
         let bits = [classic.bits(), ours.bytes().saturating_mul(8)];
         let memory =
             |filters: u64| bits.map(|bits| HumanBytes(bits.div_ceil(8) * filters).to_string());
@@ -41,7 +42,8 @@ impl Plan {
         writeln!(out, "{}", table(&title, ["classic formula", "bloom-guard"], rows))?;
 
         let gate = Sizing::new(keys + keys / 2, rate)?.bytes();
-        let (rows, gate) = (HumanCount(keys), HumanBytes(gate));
+        let rows = HumanCount(keys);
+        let gate = HumanBytes(gate);
         writeln!(out, "\nA gate leaves room for half as many again: {gate} for {rows} rows.")?;
         Ok(Finding::Nothing)
     }

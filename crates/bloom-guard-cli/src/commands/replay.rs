@@ -68,7 +68,8 @@ impl Replay {
             (Duration::from_millis(1)..=Duration::from_secs(24 * 3600)).contains(&self.duration),
             "--duration must be from 1ms to a day"
         );
-        let (targets, all_traffic) = (self.targets()?, self.traffic()?);
+        let targets = self.targets()?;
+        let all_traffic = self.traffic()?;
         let load = Load { rate: self.rate, duration: self.duration, connections: self.connections };
         replay::wait_until_ready(&self.wait_for, self.wait_at_most)?;
 
@@ -122,7 +123,8 @@ impl Replay {
             (None, None) => anyhow::bail!("a scenario needs --real"),
             (None, Some(real)) => {
                 let attack = |&scenario| {
-                    let (real, create) = (real.clone(), self.create.clone());
+                    let real = real.clone();
+                    let create = self.create.clone();
                     let mix = replay::Mix {
                         scenario,
                         real,

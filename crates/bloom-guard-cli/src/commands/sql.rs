@@ -1,7 +1,8 @@
 use std::io::Write;
 
+use bloom_guard::{Error, TableSetup};
+
 use super::{Finding, tables::Tables};
-use crate::database::Spec;
 
 #[derive(clap::Args)]
 pub(crate) struct Sql {
@@ -16,30 +17,45 @@ pub(crate) struct Sql {
     /// Print the grants for MySQL or MariaDB, which need no triggers. The role is USER or USER@HOST.
     #[arg(long, requires = "role", conflicts_with = "uninstall")]
     mysql: bool,
+    /// Print only one of the install's two parts, to review it or to run it as a migration of its own.
+    #[arg(long, value_enum, conflicts_with_all = ["uninstall", "mysql"])]
+    part: Option<Part>,
+}
+
+#[derive(Clone, clap::ValueEnum)]
+enum Part {
+    /// The schema `bloom_guard`, which is the same for all tables. Run it first.
+    Database,
+    /// A few lines for each guard.
+    Guards,
 }
 
 impl Sql {
     pub(crate) fn run(self, out: &mut impl Write) -> anyhow::Result<Finding> {
-        let specs: Vec<_> = self.tables.specs()?.into_iter().map(|(_, spec)| spec).collect();
+        let with_role =
+            |(_, setup)| self.role.as_deref().into_iter().fold(setup, TableSetup::runtime_role);
+        let setups: Vec<_> = self.tables.setups()?.into_iter().map(with_role).collect();
         let script = match &self.role {
-            Some(account) if self.mysql => grants(&specs, account),
-            _ => self.triggers(&specs)?,
+            Some(account) if self.mysql => grants(&setups, account),
+            _ => self.triggers(&setups)?,
         };
         out.write_all(script.as_bytes())?;
         Ok(Finding::Nothing)
     }
 
-    fn triggers(&self, specs: &[Spec]) -> Result<String, bloom_guard::Error> {
-        let script = |spec: &Spec| {
-            let setup =
-                self.role.iter().fold(spec.for_postgres(), |setup, role| setup.runtime_role(role));
-            if self.uninstall { setup.uninstall_sql() } else { setup.install_sql() }
-        };
-        specs.iter().map(script).collect()
+    fn triggers(&self, setups: &[TableSetup]) -> Result<String, Error> {
+        let guards = || setups.iter().map(TableSetup::guard_sql).collect::<Result<String, _>>();
+        match (&self.part, setups) {
+            _ if self.uninstall => setups.iter().map(TableSetup::uninstall_sql).collect(),
+            (Some(Part::Database), _) => Ok(TableSetup::database_sql()),
+            (Some(Part::Guards), _) => guards(),
+            (None, [only]) => only.install_sql(),
+            (None, _) => Ok(TableSetup::database_sql() + &guards()?),
+        }
     }
 }
 
-fn grants(specs: &[Spec], account: &str) -> String {
+fn grants(setups: &[TableSetup], account: &str) -> String {
     let quoted = |name: &str| format!("`{}`", name.replace('`', "``"));
     let (user, host) = account.rsplit_once('@').unwrap_or((account, "%"));
     let account = format!("{}@{}", quoted(user), quoted(host));
@@ -47,11 +63,9 @@ fn grants(specs: &[Spec], account: &str) -> String {
         "-- This lets the user read the changes to every table on the server.\n\
          GRANT REPLICATION SLAVE, REPLICATION CLIENT ON *.* TO {account};\n"
     );
-    for spec in specs {
-        let schema = spec.schema.as_ref().map(|schema| quoted(schema) + ".").unwrap_or_default();
-        for table in spec.table_names() {
-            script += &format!("GRANT SELECT ON {schema}{} TO {account};\n", quoted(table));
-        }
+    for (schema, table) in setups.iter().flat_map(TableSetup::names) {
+        let schema = schema.map(|schema| quoted(schema) + ".").unwrap_or_default();
+        script += &format!("GRANT SELECT ON {schema}{} TO {account};\n", quoted(table));
     }
     script
 }

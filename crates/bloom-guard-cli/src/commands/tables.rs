@@ -2,7 +2,9 @@
 
 use std::path::PathBuf;
 
-use crate::{database::Spec, sidecar::Config};
+use bloom_guard::TableSetup;
+
+use crate::sidecar::Config;
 
 /// Names are taken as they are, without quotes or case folding.
 #[derive(clap::Args)]
@@ -42,28 +44,29 @@ pub(super) struct Tables {
 
 impl Tables {
     /// Each has its guard's name, if it comes from a config file.
-    pub(super) fn specs(&self) -> anyhow::Result<Vec<(Option<String>, Spec)>> {
+    pub(super) fn setups(&self) -> anyhow::Result<Vec<(Option<String>, TableSetup)>> {
         let Some(path) = &self.config else {
-            return Ok(self.table.iter().map(|table| (None, self.spec(table))).collect());
+            return Ok(self.table.iter().map(|table| (None, self.setup(table))).collect());
         };
         let guards = Config::read(path)?.guards.into_iter();
-        Ok(guards.map(|guard| (Some(guard.name), guard.spec)).collect())
+        Ok(guards.map(|guard| (Some(guard.name), guard.table)).collect())
     }
 
-    fn spec(&self, table: &str) -> Spec {
-        let join = |[table, columns]: &[String; 2]| {
-            (table.clone(), columns.splitn(self.key.len(), ',').map(Into::into).collect())
-        };
-        Spec {
-            schema: self.schema.clone(),
-            table: table.into(),
-            key: self.key.clone(),
-            joins: self.join.as_chunks().0.iter().map(join).collect(),
-            references: self.refers_to.as_chunks().0.to_vec(),
-            ignore_case: self.ignore_case,
-            own_fold: self.own_fold,
-            swapped_uuids: false,
-            keys_only: self.keys_only,
+    fn setup(&self, table: &str) -> TableSetup {
+        let in_schema = |setup| self.schema.as_deref().into_iter().fold(setup, TableSetup::schema);
+        let mut setup = in_schema(TableSetup::new(table, &self.key[0]));
+        setup = self.key[1..].iter().fold(setup, |setup, column| setup.and_column(column));
+        for [table, columns] in self.join.as_chunks().0 {
+            let mut columns = columns.splitn(self.key.len(), ',');
+            setup = in_schema(setup.joins(table, columns.next().unwrap_or_default()));
+            setup = columns.fold(setup, TableSetup::and_column);
         }
+        for [column, table, key] in self.refers_to.as_chunks().0 {
+            setup = in_schema(setup.refers_to(column, table, key));
+        }
+        setup = if self.ignore_case { setup.ignore_case() } else { setup };
+        // Neither the SQL nor a diagnosis depends on what a fold does.
+        setup = if self.own_fold { setup.fold("own", str::to_owned) } else { setup };
+        if self.keys_only { setup.keys_only() } else { setup }
     }
 }

@@ -127,7 +127,9 @@ fn http_client() -> reqwest::Result<reqwest::Client> {
 
 /// Blocks until each URL has answered with a 2xx.
 pub fn wait_until_ready(urls: &[Url], at_most: Duration) -> anyhow::Result<()> {
-    let (runtime, http, began) = (Runtime::new()?, http_client()?, Instant::now());
+    let runtime = Runtime::new()?;
+    let http = http_client()?;
+    let began = Instant::now();
     for url in urls {
         let ask = async || text_of(http.get(url.clone())).await;
         while let Err(error) = runtime.block_on(ask()) {

@@ -1,14 +1,9 @@
 //! Ids that exist, and the making of ones that don't.
 
-use std::{ops::RangeInclusive, slice, sync::Arc};
+use std::{ops::RangeInclusive, sync::Arc};
 
-use anyhow::{Context, bail, ensure};
 use rand::{Rng, RngExt};
 use uuid::Uuid;
-
-use super::input::{Flag, Input, Row, Rows, Skipped};
-
-const MAX_LISTED: usize = 10_000_000;
 
 #[derive(Clone)]
 pub enum Ids {
@@ -26,48 +21,6 @@ pub(super) enum Shape {
 }
 
 impl Ids {
-    /// Reads `FIRST..LAST`, or else the file of that name.
-    pub fn parse(text: &str, column: Option<String>) -> anyhow::Result<Self> {
-        let ends = text.split_once("..").map(|(first, last)| {
-            [first, last.trim_start_matches('=')]
-                .map(|end| end.trim().replace('_', "").parse::<i64>())
-        });
-        if let Some([Ok(first), Ok(last)]) = ends {
-            ensure!(first <= last, "the range {text} is empty");
-            return Ok(Self::Range(first..=last));
-        }
-        let input = Input::new(text, column, Flag::Real);
-        Self::read(&input).context("--real is no range like 1..1000, and no list of ids")
-    }
-
-    fn read(input: &Input) -> anyhow::Result<Self> {
-        let (mut rows, mut ids, mut skipped) = (Rows::open(input)?, Vec::new(), Skipped::default());
-        while let Some(row) = rows.next()? {
-            match row {
-                Row::Id(id) => ids.push(id),
-                Row::Request(_) => bail!("{input} is a log. Fix: pass it as --recorded"),
-                Row::Skipped(line) => skipped.add(line),
-                Row::Unreadable(line) => bail!("{input} has {line}"),
-            }
-            ensure!(
-                ids.len() <= MAX_LISTED,
-                "{input} has more than {MAX_LISTED} ids; a sample will do"
-            );
-        }
-        skipped.note().into_iter().for_each(|note| eprintln!("{input}: {note}."));
-        // A total or a mangled number would pass for an id, and then for a false 404.
-        let is_text = |id: &&String| matches!(Shape::of(slice::from_ref(id)), Shape::Text);
-        if let Some(odd) = ids.iter().find(is_text) {
-            ensure!(
-                ids.iter().filter(is_text).count() * 2 > ids.len(),
-                "{input} has {odd:?}, which is not like most of its ids. Fix: remove that line"
-            );
-        }
-        ensure!(!ids.is_empty(), "{input} has no ids");
-        ids.sort_unstable();
-        Ok(Self::List(ids.into()))
-    }
-
     pub(super) fn pick(&self, rng: &mut impl Rng) -> String {
         match self {
             Self::Range(range) => rng.random_range(range.clone()).to_string(),
@@ -91,7 +44,7 @@ impl Ids {
 }
 
 impl Shape {
-    fn of(ids: &[String]) -> Self {
+    pub(super) fn of(ids: &[String]) -> Self {
         let highest =
             ids.iter().try_fold(i64::MIN, |highest, id| Some(highest.max(id.parse().ok()?)));
         match highest {

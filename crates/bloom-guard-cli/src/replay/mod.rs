@@ -1,12 +1,14 @@
 //! Sends attack traffic or recorded traffic at a fixed rate, and reports what came back.
 #![allow(missing_docs)]
+#![cfg_attr(not(feature = "program"), allow(dead_code))]
 
 mod client;
 mod ids;
+#[cfg(feature = "program")]
 mod input;
-mod recorded;
 mod report;
 mod scenario;
+mod skipped;
 mod step;
 mod target;
 
@@ -19,13 +21,15 @@ use std::{
 use indicatif::{ProgressBar, ProgressStyle};
 use tokio::{runtime::Runtime, sync::Semaphore, time::timeout_at};
 
-use self::{client::Client, recorded::Recording, scenario::Generator, step::Step};
+#[cfg(feature = "program")]
+pub use self::input::{Flag, Input};
+use self::{client::Client, scenario::Generator, step::Step};
 pub use self::{
     client::wait_until_ready,
     ids::Ids,
-    input::{Flag, Input, Skipped, Unreadable},
     report::{ClassReport, FileReport, Report, milliseconds, side_by_side, table},
     scenario::{Mix, Scenario},
+    skipped::{BadLine, BadLines},
     target::Target,
 };
 
@@ -38,7 +42,11 @@ pub struct Load {
 
 pub enum Traffic {
     Generated(Mix),
-    Recorded { file: Input, real: Option<Ids> },
+    #[cfg(feature = "program")]
+    Recorded {
+        file: Input,
+        real: Option<Ids>,
+    },
 }
 
 /// Blocks until the traffic has been sent and answered.
@@ -52,8 +60,9 @@ pub fn run(target: &Target, traffic: &Traffic, load: Load) -> anyhow::Result<Rep
                 runtime.block_on(Generator::prepare(mix, load.rate, client.clone()))?;
             pace(&runtime, &client, mix.scenario.name(), load, || Ok(Some(generator.next())))
         }
+        #[cfg(feature = "program")]
         Traffic::Recorded { file, real } => {
-            let mut recording = Recording::open(file, target, real.as_ref())?;
+            let mut recording = input::Recording::open(file, target, real.as_ref())?;
             let report = pace(&runtime, &client, "recorded".into(), load, || recording.next())?;
             Ok(Report { file: Some(recording.finish()?), ..report })
         }
@@ -84,7 +93,8 @@ fn pace(
     let connections = Arc::new(Semaphore::new(load.connections.into()));
     let start = Instant::now();
     let end = start + load.duration + GRACE;
-    let (mut sent, mut kept_rate) = (0, true);
+    let mut sent = 0;
+    let mut kept_rate = true;
     while sent < planned
         && let Some(step) = next_step()?
     {

@@ -8,7 +8,7 @@ use indicatif::HumanCount;
 use reqwest::StatusCode;
 use serde::Serialize;
 
-use super::{input::Skipped, step::Class};
+use super::{skipped::BadLines, step::Class};
 
 /// One run against one target. This is what `--json` prints.
 #[derive(Default, Serialize)]
@@ -43,7 +43,7 @@ pub struct FileReport {
     pub requests: u64,
     pub other_methods: u64,
     #[serde(flatten)]
-    pub skipped: Skipped,
+    pub skipped: BadLines,
     pub read_to_the_end: bool,
 }
 
@@ -66,7 +66,8 @@ struct ClassTally {
 impl Tally {
     pub(super) fn new() -> anyhow::Result<Self> {
         let real = ClassTally { microseconds: Histogram::new(3)?, statuses: BTreeMap::new() };
-        let (attack, other_routes) = (real.clone(), real.clone());
+        let attack = real.clone();
+        let other_routes = real.clone();
         Ok(Self {
             real,
             attack,

@@ -71,7 +71,8 @@ impl Template {
         let (path, query) = target.split_once('?').unwrap_or((target, ""));
         let id = match self.before.split_once('?') {
             Some((route, before)) if route == path => {
-                let (name, after) = (before.rsplit('&').next()?, self.after.split('&').next()?);
+                let name = before.rsplit('&').next()?;
+                let after = self.after.split('&').next()?;
                 query.split('&').find_map(|pair| pair.strip_prefix(name)?.strip_suffix(after))?
             }
             Some(_) => return None,

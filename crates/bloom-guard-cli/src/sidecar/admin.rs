@@ -31,7 +31,8 @@ impl Admin {
     }
 
     pub(super) fn router(&self) -> Router {
-        let (metrics, page) = (self.metrics.clone(), self.page.subscribe());
+        let metrics = self.metrics.clone();
+        let page = self.page.subscribe();
         Router::new()
             .route("/metrics", get(async move || metrics.render()))
             // A 404 here would have a proxy with the wrong port refuse every request.

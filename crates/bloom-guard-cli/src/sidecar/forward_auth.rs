@@ -56,7 +56,8 @@ fn respond(answer: Answer, refusal: StatusCode) -> Response {
 
 impl ForwardAuth {
     async fn answer(&self, headers: &HeaderMap) -> Answer {
-        let (method, uri) = (only(headers, "x-forwarded-method"), only(headers, "x-forwarded-uri"));
+        let method = only(headers, "x-forwarded-method");
+        let uri = only(headers, "x-forwarded-uri");
         if (method.is_none() || uri.is_none()) && self.mistake_log.allows(WARNING_GAP) {
             tracing::warn!(
                 "a request passes unchecked. Fix: have the proxy set X-Forwarded-Method and \

@@ -3,28 +3,23 @@
 use std::sync::OnceLock;
 
 use anyhow::ensure;
-use bloom_guard::{AdminRouter, Error, ErrorKind, KeyKind, Mode, Verdict};
+use bloom_guard::{
+    AdminRouter, AnyDatabase, AnyKey, Error, ErrorKind, Gate, GateBuilder, KeyKind, Mode, Verdict,
+};
 use metrics::{Counter, counter, gauge};
 use tokio::sync::watch;
 
 use super::{
     config::GuardConfig,
-    key::{self, AnyGate},
-    route::{Spelled, is_plain},
+    route::{KeyTexts, is_plain},
 };
-use crate::database::Database;
 
 pub(super) struct Guard {
     config: GuardConfig,
-    started: OnceLock<Started>,
+    gate: OnceLock<Gate<AnyKey>>,
     /// Why it has not started.
     failure: watch::Sender<Option<Error>>,
     odd_spellings: Counter,
-}
-
-struct Started {
-    gate: Box<dyn AnyGate>,
-    kinds: Vec<KeyKind>,
 }
 
 /// From the most lenient to the strictest.
@@ -50,7 +45,7 @@ impl Guard {
     pub(super) fn new(config: GuardConfig) -> Self {
         let odd_spellings =
             counter!("bloom_guard_odd_spellings_total", "guard" => config.name.clone());
-        Self { config, started: OnceLock::new(), failure: watch::Sender::new(None), odd_spellings }
+        Self { config, gate: OnceLock::new(), failure: watch::Sender::new(None), odd_spellings }
     }
 
     pub(super) fn name(&self) -> &str {
@@ -61,15 +56,19 @@ impl Guard {
         self.config.line
     }
 
-    pub(super) async fn start(&self, database: &Database) -> anyhow::Result<()> {
-        let table = database.table(&self.config.spec)?;
-        let kinds = table.key_kinds().await?;
+    pub(super) async fn start(&self, database: &AnyDatabase) -> anyhow::Result<()> {
+        let GuardConfig { name, table, tuning, pattern, .. } = &self.config;
+        let mut gate = Gate::builder(database.table_with_setup(table.clone()));
+        gate = gate.name(name).mode(tuning.mode).max_staleness(tuning.max_staleness);
+        gate = tuning.key_set.into_iter().fold(gate, GateBuilder::key_set);
+        gate = tuning.false_positive_rate.into_iter().fold(gate, GateBuilder::false_positive_rate);
+        let gate =
+            tuning.snapshot_path.iter().fold(gate, GateBuilder::snapshot_path).start().await?;
         ensure!(
-            self.config.pattern.is_none() || kinds.contains(&KeyKind::Text),
+            pattern.is_none() || gate.key_kinds().contains(&KeyKind::Text),
             "`pattern` is for text, and this key has none. Fix: leave it out",
         );
-        let gate = key::start(table, &kinds, self.name(), &self.config.tuning).await?;
-        self.started.get_or_init(|| Started { gate, kinds });
+        self.gate.get_or_init(|| gate);
         self.failure.send_replace(None);
         Ok(())
     }
@@ -90,26 +89,26 @@ impl Guard {
 
     /// `None` until it has tried to start.
     pub(super) fn add_to(&self, page: AdminRouter) -> Option<AdminRouter> {
-        Some(match self.started.get() {
-            Some(started) => started.gate.add_to(page),
+        Some(match self.gate.get() {
+            Some(gate) => page.with(gate),
             None => page.with_unstarted(self.name(), &self.failure()?),
         })
     }
 
     pub(super) async fn shutdown(&self) {
-        if let Some(started) = self.started.get() {
-            started.gate.shutdown().await;
+        if let Some(gate) = self.gate.get() {
+            gate.shutdown().await;
         }
     }
 
     /// The key that each of the guard's routes finds in a path.
-    pub(super) fn keys_in<'a>(&self, path: &'a str) -> impl Iterator<Item = Spelled<'a>> {
+    pub(super) fn keys_in<'a>(&self, path: &'a str) -> impl Iterator<Item = KeyTexts<'a>> {
         self.config.routes.iter().filter_map(move |route| route.key_in(path))
     }
 
-    pub(super) async fn check_segments(&self, key: Spelled<'_>) -> Answer {
+    pub(super) async fn check_segments(&self, key: KeyTexts<'_>) -> Answer {
         let GuardConfig { except, pattern, strict, tuning, .. } = &self.config;
-        let Some(Started { gate, kinds }) = self.started.get() else { return Answer::Pass };
+        let Some(gate) = self.gate.get() else { return Answer::Pass };
         // Some routers ignore case.
         if key.iter().any(|part| except.iter().any(|word| word.eq_ignore_ascii_case(part))) {
             return Answer::Pass;
@@ -121,9 +120,11 @@ impl Guard {
             Some(pattern) => is_literal(part) && pattern.is_match(part),
             None => is_plain(part),
         };
-        let usual = key.iter().zip(kinds).all(is_usual).then_some(key);
-        let verdicts = gate.check(&mut [usual].into_iter());
-        if let [Some(verdict)] = verdicts.await[..] {
+        let kinds = gate.key_kinds();
+        if key.iter().zip(kinds).all(is_usual)
+            && let Some(key) = gate.parse_key(&key[..kinds.len()])
+            && let [verdict] = gate.check_many(&[key]).await[..]
+        {
             return verdict.into();
         }
         self.odd_spellings.increment(1);
@@ -136,26 +137,26 @@ impl Guard {
 
     /// An answer for each item, in their order.
     pub(super) async fn check_items(&self, items: &[&[u8]]) -> Vec<Answer> {
-        let Some(Started { gate, kinds }) = self.started.get() else {
-            return vec![Answer::Pass; items.len()];
-        };
-        let verdicts = gate.check(&mut items.iter().map(|item| self.parts_of(item, kinds.len())));
-        let verdicts = verdicts.await;
-        self.odd_spellings
-            .increment(verdicts.iter().filter(|verdict| verdict.is_none()).count() as u64);
-        verdicts.into_iter().map(|verdict| verdict.map_or(Answer::Pass, Answer::from)).collect()
+        let Some(gate) = self.gate.get() else { return vec![Answer::Pass; items.len()] };
+        let mut keys = Vec::with_capacity(items.len());
+        let is_key = |item: &&[u8]| self.key_of(gate, item).map(|key| keys.push(key));
+        let are_keys: Vec<_> = items.iter().map(is_key).collect();
+        self.odd_spellings.increment((items.len() - keys.len()) as u64);
+        let mut verdicts = gate.check_many(&keys).await.into_iter().map(Answer::from);
+        are_keys
+            .iter()
+            .map(|is| is.and_then(|()| verdicts.next()).unwrap_or(Answer::Pass))
+            .collect()
     }
 
-    fn parts_of<'a>(&self, item: &'a [u8], count: usize) -> Option<Spelled<'a>> {
+    /// With more parts than columns there is no key, since any of them might hold the separator.
+    fn key_of(&self, gate: &Gate<AnyKey>, item: &[u8]) -> Option<AnyKey> {
         let item = str::from_utf8(item).ok()?;
-        if count == 1 {
-            return Some([item, "", ""]);
+        match gate.key_kinds().len() {
+            1 => gate.parse_key(&[item]),
+            count => {
+                gate.parse_key(&item.splitn(count + 1, self.config.separator).collect::<Vec<_>>())
+            }
         }
-        let (mut key, mut parts) = (Spelled::default(), item.split(self.config.separator));
-        for place in &mut key[..count] {
-            *place = parts.next()?;
-        }
-        // With more parts than columns, there is no telling which of them holds the separator.
-        parts.next().is_none().then_some(key)
     }
 }

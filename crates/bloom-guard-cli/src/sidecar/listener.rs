@@ -88,7 +88,8 @@ async fn accept<P: Protocol>(
         };
         stream.set_nodelay(true).ok();
         if let Ok(permit) = served.clone().try_acquire_owned() {
-            let (protocol, stop) = (protocol.clone(), stop.clone());
+            let protocol = protocol.clone();
+            let stop = stop.clone();
             tokio::spawn(async move {
                 protocol.serve(&mut stream, stop).await;
                 close(stream, b"").await;

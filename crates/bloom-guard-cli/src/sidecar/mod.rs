@@ -11,7 +11,6 @@ mod config;
 mod forward_auth;
 mod guard;
 mod http;
-mod key;
 mod limits;
 mod listener;
 mod resp;

@@ -1,7 +1,7 @@
 //! A route's pattern, which a raw path must match byte for byte.
 
 /// A key's parts, and then empty ones.
-pub(super) type Spelled<'a> = [&'a str; 3];
+pub(super) type KeyTexts<'a> = [&'a str; 3];
 
 pub(crate) struct Route(Vec<Segment>);
 
@@ -52,8 +52,9 @@ impl Route {
         Ok(Self(segments))
     }
 
-    pub(crate) fn key_in<'a>(&self, path: &'a str) -> Option<Spelled<'a>> {
-        let (mut key, mut texts) = (Spelled::default(), path.split('/'));
+    pub(crate) fn key_in<'a>(&self, path: &'a str) -> Option<KeyTexts<'a>> {
+        let mut key = KeyTexts::default();
+        let mut texts = path.split('/');
         for segment in &self.0 {
             match (segment, texts.next()?) {
                 (Segment::Literal(literal), text) if literal == text => {}
@@ -67,7 +68,7 @@ impl Route {
     }
 }
 
-/// Whether a segment means the same to every framework.
+/// True if a segment means the same to every framework.
 pub(super) fn is_plain(text: &str) -> bool {
     !text.is_empty()
         && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte))

@@ -3,12 +3,11 @@
 use std::{convert::Infallible, future::pending, time::Duration};
 
 use anyhow::Context;
-use bloom_guard::{Error, ErrorKind};
+use bloom_guard::{AnyDatabase, Error, ErrorKind};
 use futures_util::future::try_join_all;
 use tokio::{sync::Semaphore, time::sleep};
 
 use super::{admin::Admin, guard::Guard};
-use crate::database::Database;
 
 const RETRY: Duration = Duration::from_secs(1);
 /// A set-up is mended by hand, and checking it takes several statements.
@@ -20,12 +19,14 @@ const AT_ONCE: usize = 4;
 ///
 /// It ends only if the config makes no sense, or if no guard at all can start.
 pub(super) async fn all(guards: &[Guard], admin: &Admin, url: &str) -> anyhow::Result<Infallible> {
-    let (database, turns) = (Database::connect(url).await?, Semaphore::new(AT_ONCE));
+    let database = AnyDatabase::connect(url).await?;
+    let turns = Semaphore::new(AT_ONCE);
     let keep_trying = async |guard: &Guard| {
         let cannot_start =
             || format!("the guard {:?} in line {} can't start", guard.name(), guard.line());
         loop {
-            let (turn, before) = (turns.acquire().await, guard.failure());
+            let turn = turns.acquire().await;
+            let before = guard.failure();
             let started = guard.start(&database).await;
             drop(turn);
             let Err(error) = started else {

@@ -15,7 +15,7 @@ use crate::{
 };
 
 /// Each has a GET of `/items/7?q=a` that succeeded.
-const LOGS: [&str; 12] = [
+const LOGS: [&str; 11] = [
     r#"shop.example:80 192.0.2.1 - - [03/Mar/2026:09:00:01 +0000] "GET /items/7?q=a HTTP/1.1" 200 4"#,
     r#""192.0.2.1, 192.0.2.2" - "" [03/Mar/2026:09:00:01 +0000] "GET /items/7?q=a HTTP/2.0" 200 4 "-" "a,b""#,
     r#"192.0.2.1 - - [03/Mar/2026:09:00:01 +0000] "GET /items/7?q=a" 200 4"#,
@@ -25,7 +25,6 @@ const LOGS: [&str; 12] = [
     r#"{"logger":"http.log.access","request":{"method":"GET","uri":"/items/7?q=a"},"status":200}"#,
     "2026/03/03 09:00:01\tINFO\thandled request\t{\"request\": {\"method\": \"GET\", \"uri\": \"/items/7?q=a\"}, \"status\": 200}",
     r#"{"DownstreamStatus":200,"OriginStatus":0,"RequestMethod":"GET","RequestPath":"/items/7?q=a"}"#,
-    r#"{"log":"- - - [now] \"GET /items/7?q=a HTTP/1.1\" 200 4\n","stream":"stdout"}"#,
     r#"h2 2026-03-03T09:00:01.1Z app/lb/1 192.0.2.1:28 10.0.0.1:80 0.0 0.1 0.0 200 200 34 366 "GET https://shop.example:443/items/7?q=a HTTP/2.0" "curl" - - arn "Root=1" "-" "-" 404 2026-03-03T09:00:01Z "forward""#,
     r#"2026-03-03T09:00:01.1Z lb 192.0.2.1:28 10.0.0.1:80 0.0 0.1 0.0 200 200 0 29 "GET http://shop.example:80/items/7?q=a HTTP/1.1" "curl" - -"#,
 ];
@@ -43,9 +42,9 @@ const TABLES: [&str; 15] = [
     " id |  name  \n----+--------\n  7 | \"Lamp\n  8 | \n(2 rows)\n",
     "id|name\n7|Lamp\n8|Desk\n(2 rows)\n",
     "+----+------+\n| id | name |\n+----+------+\n|  7 | Lamp |\n|  8 | Desk |\n+----+------+\n2 rows in set (0.00 sec)\n",
-    "Export of March,,\n,,\nid,name,note\n7,Lamp,\n8,Desk,\n",
     "id,name\n7,Lamp\n,Chair\n8,Desk\n",
     "id,text\n7,\"Lamp\n#sale\"\n8,plain\n7,\"x\"\n",
+    "Export of March,,\n,,\nid,name,note\n7,Lamp,\n8,Desk,\n",
     "sku|id|stock\nA|7|5\n|8|3\n",
 ];
 
@@ -85,10 +84,8 @@ fn each_kind_of_table_gives_its_ids() {
             assert_eq!(distinct(shop.received()), ["GET /items/7", "GET /items/8"], "{table}");
         }
     }
-    replay(&shop, REAL, TABLES[11]).assert(0, &["unreadable lines: 1", "is above the header"]);
-    replay(&shop, REAL, TABLES[12]).assert(0, &["line 3", "has nothing in that column"]);
-    replay(&shop, "--recorded", "id,stock\n7,1\n8,2\nTotal,3\n")
-        .assert(0, &["line 4", "not like the others"]);
+    replay(&shop, REAL, TABLES[11]).assert(0, &["line 3", "has nothing in that column"]);
+    replay(&shop, REAL, "id,stock\n7,1\n8,2\nTotal,3\n").assert(2, &["has \"Total\""]);
     replay(&shop, REAL, "id,name\n7,\"Lamp\n8,Desk\n").assert(2, &["line 2 has a quote"]);
 }
 
@@ -101,8 +98,8 @@ fn a_table_of_paths_is_told_from_paths_with_commas() {
     assert_eq!(report["real"]["statuses"], json!({ "200": 1 }));
 
     for (list, sent) in [
-        ("/items/7,200\n/items/8,404", ["GET /items/7", "GET /items/8"]),
-        ("/items/7?q=a,200\n/items/8?q=b,404", ["GET /items/7?q=a", "GET /items/8?q=b"]),
+        ("1,/items/7\n2,/items/8", ["GET /items/7", "GET /items/8"]),
+        ("/items?ids=1,2\n/items?ids=3,4", ["GET /items?ids=1,2", "GET /items?ids=3,4"]),
         ("/items?ids=1,200\n/items/8", ["GET /items?ids=1,200", "GET /items/8"]),
         ("\"/map/1,2\"\n\"/map/3,4\"", ["GET /map/1,2", "GET /map/3,4"]),
     ] {
@@ -110,6 +107,23 @@ fn a_table_of_paths_is_told_from_paths_with_commas() {
         assert_eq!(shop.received(), sent);
     }
     replay(&shop, "--recorded", "/map/101,102\n/map/103,104").assert(2, &["put it in quotes"]);
+}
+
+#[test]
+fn any_other_log_is_refused_as_a_format_that_it_does_not_know() {
+    let shop = Shop::open(Flaw::None);
+    let files: [&[u8]; 6] = [
+        b"#Version: 1.0\n#Fields: date cs-method cs-uri-stem cs(User-Agent)\n2026-03-03 GET /items/7 A+(B;+C)\n",
+        b"#Fields: date cs-method cs-uri-stem sc-status\n2026-03-03\tGET\t/items/7\t200\n",
+        b"lb haproxy[14]: 192.0.2.1:33 [03/Mar/2026:09:00:01.6] in out/a 1/0/3/6/9 200 27 - - ---- 1/1/1/1/0 0/0 {a|b} \"GET /items/7 HTTP/1.1\"\n",
+        b"192.0.2.1:33 [03/Mar/2026:09:00:01.6] in out/a 1/0/3/6/9 200 27 - - ---- 1/1/1/1/0 0/0 \"GET /items/7 HTTP/1.1\"\n",
+        b"BZh91AY&SY\x9c\x85\x8e\xbb\x00\x00\x02,\x80\x00\x10;\x00\n\xc0,\x20",
+        b"\x28\xb5\x2f\xfd\x04\x58\x11\x00\x007\n\x9d",
+    ];
+    for file in files {
+        replay(&shop, "--recorded", file).assert(2, &["a format that the replay does not know"]);
+    }
+    assert_eq!(shop.received(), [""; 0]);
 }
 
 #[test]

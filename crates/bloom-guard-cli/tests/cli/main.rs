@@ -57,6 +57,6 @@ fn bloom_guard(line: &str) -> Run {
 
 #[test]
 fn the_released_flags_and_defaults_stay() {
-    let subcommands = ["", "plan", "sql", "doctor", "replay"];
-    test_servers::assert_keeps_released_flags(env!("CARGO_BIN_EXE_bloom-guard"), &subcommands);
+    let released = include_str!("released-flags.tsv");
+    test_servers::assert_keeps_flags(env!("CARGO_BIN_EXE_bloom-guard"), released);
 }

@@ -1,8 +1,6 @@
 //! `sql` and `doctor`.
 
-use std::process::Command;
-
-use test_servers::{Postgres, free_port, released_program};
+use test_servers::{Postgres, free_port};
 
 use crate::{Run, bloom_guard, bloom_guard_with};
 
@@ -100,23 +98,37 @@ fn a_database_that_cannot_be_reached_is_an_error_without_the_password() {
 }
 
 #[tokio::test]
-async fn the_released_program_and_todays_work_on_each_others_schema() {
+async fn on_an_earlier_schema_the_doctor_names_the_upgrade() {
     let postgres = Postgres::start().await;
     postgres.run(SHOP).await;
-    let released = |arguments: &str| {
-        let mut program = Command::new(released_program("bloom-guard"));
-        program.args(arguments.split(' ')).args(["--table", "products"]);
-        let output = program.env("DATABASE_URL", Postgres::url_for("app", postgres.port)).output();
-        String::from_utf8(output.unwrap().stdout).unwrap()
-    };
-    postgres.run(&released("sql --role app")).await;
-    doctor(&postgres, "--table products").assert(0, &["warning:", "schema 1", "ok:"]);
-
-    apply(&postgres, "--table products").await;
+    postgres.run(include_str!("../../../bloom-guard/tests/fixtures/schema-2.sql")).await;
+    doctor(&postgres, "--table products").assert(1, &["earlier release's schema", "to upgrade it"]);
+    apply(&postgres, "--table products --role app").await;
     assert!(doctor(&postgres, "--table products").out.starts_with("ok:"));
-    assert!(released("doctor").starts_with("ok:"));
-    postgres.run(&released("sql --uninstall")).await;
-    doctor(&postgres, "--table products").assert(1, &["is not installed"]);
+}
+
+#[tokio::test]
+async fn the_install_has_one_part_for_the_database_and_a_few_lines_for_each_guard() {
+    let postgres = Postgres::start().await;
+    postgres.run(SHOP).await;
+    let part = |part: &str, tables: &str| bloom_guard(&format!("sql --part {part} {tables}")).out;
+    let tables = "--table products --join prices product_id";
+    assert_eq!(part("database", tables), part("database", "--table others --role app"));
+    let guard = part("guards", &format!("{tables} --role app"));
+    assert!(guard.lines().count() <= 10, "{guard}");
+
+    postgres.run(&part("database", tables)).await;
+    doctor(&postgres, tables).assert(1, &["may not read"]);
+    // The guard's part outwaits a writer, as the whole install does.
+    let mut writer = postgres.run("BEGIN; INSERT INTO products VALUES (1)").await;
+    let commit = async {
+        let sleeping = "SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'PgSleep'";
+        test_servers::eventually("it has let go", async || postgres.number(sleeping).await > 0)
+            .await;
+        sqlx::raw_sql("COMMIT").execute(&mut writer).await.unwrap();
+    };
+    tokio::join!(postgres.run(&guard), commit);
+    doctor(&postgres, tables).assert(0, &["ok:"]);
 }
 
 #[tokio::test]

@@ -72,7 +72,8 @@ pub(super) fn encode(
     key: &CacheKey,
     old: &[u8],
 ) -> Option<(Vec<u8>, Duration)> {
-    let (now, mut bytes) = (unix_millis(), generation.to_string().into_bytes());
+    let now = unix_millis();
+    let mut bytes = generation.to_string().into_bytes();
     let is_lease = matches!(entry, Entry::Lease | Entry::OverdueLease);
     let mut ends_at = now.saturating_add(lifetime.as_millis() as u64);
     if key.has_fold && !is_lease {
@@ -133,13 +134,34 @@ fn parse(piece: &[u8]) -> Option<Entry<'_>> {
 
 /// Those that have not expired, the newest first.
 fn records(pieces: &[u8]) -> impl Iterator<Item = Record<'_>> {
-    let (now, mut pieces) = (unix_millis(), pieces.split(|byte| *byte == 0));
+    let now = unix_millis();
+    let mut pieces = pieces.split(|byte| *byte == 0);
     let next = move || {
         let header = pieces.find_map(|piece| piece.strip_prefix(&[SPELLING]))?;
         let (expires_at, spelling) = split_number(header)?;
         Some(Record { spelling, expires_at, piece: pieces.next()? })
     };
     std::iter::from_fn(next).filter(move |record| record.expires_at > now)
+}
+
+/// Whatever an entry has held, what is written over it reads back, and other spellings keep theirs.
+#[cfg(feature = "fuzz")]
+pub fn fuzz_entry(pieces: &[u8]) {
+    let mut format = crate::key::KeyFormat {
+        kinds: crate::KeyKinds::One(crate::KeyKind::Text),
+        fold: Default::default(),
+    };
+    format.fold.ignores_case = true;
+    let [own, other] = ["Ab", "ab"].map(|text| CacheKey::new(&text.to_owned(), &format));
+    let old = [b"0000000000000001", pieces].concat();
+    let current = Generation(1);
+    for entry in [Entry::Lease, Entry::Placeholder, Entry::Value { json: b"7", is_brief: false }] {
+        let (new, _) =
+            encode(entry, Duration::from_secs(3600), current, &own, &old).unwrap_or_default();
+        assert_eq!(decode(&new, current, &own), Some(entry));
+        let kept = decode(&new, current, &other).filter(|kept| *kept != Entry::Lease);
+        assert!(kept.is_none() || kept == decode(&old, current, &other));
+    }
 }
 
 #[cfg(test)]
@@ -155,7 +177,10 @@ mod tests {
     fn key(spelling: &str, ignores_case: bool) -> CacheKey {
         let mut fold = Fold::default();
         fold.ignores_case = ignores_case;
-        CacheKey::new(&spelling.to_owned(), &KeyFormat { kinds: KeyKinds::of::<String>(), fold })
+        CacheKey::new(
+            &spelling.to_owned(),
+            &KeyFormat { kinds: KeyKinds::of::<String>().unwrap(), fold },
+        )
     }
 
     /// Replicas of later releases share these bytes.
@@ -173,26 +198,28 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::seeded(300))]
+            #![proptest_config(crate::seeded(300))]
 
-        #[test]
-        fn the_latest_spellings_each_keep_their_own_value(spellings in vec("[sS]{4}", 1..30)) {
-            let (mut bytes, mut latest) = (Vec::new(), Vec::<(String, String)>::new());
-            for (number, spelling) in spellings.into_iter().enumerate() {
-                let (own, json) = (key(&spelling, true), number.to_string());
-                let value = Entry::Value { json: json.as_bytes(), is_brief: false };
-                for entry in [Entry::Lease, value] {
-                    bytes = encode(entry, HOUR, GENERATION, &own, &bytes).unwrap().0;
-                    prop_assert_eq!(decode(&bytes, GENERATION, &own), Some(entry));
-                }
-                latest.retain(|(other, _)| *other != spelling);
-                latest.insert(0, (spelling, json));
-                for (age, (spelling, json)) in latest.iter().enumerate() {
+            #[test]
+            fn the_latest_spellings_each_keep_their_own_value(spellings in vec("[sS]{4}", 1..30)) {
+                let mut bytes = Vec::new();
+    let mut latest = Vec::<(String, String)>::new();
+                for (number, spelling) in spellings.into_iter().enumerate() {
+                    let own = key(&spelling, true);
+    let json = number.to_string();
                     let value = Entry::Value { json: json.as_bytes(), is_brief: false };
-                    let expected = (age < MAX_SPELLINGS).then_some(value);
-                    prop_assert_eq!(decode(&bytes, GENERATION, &key(spelling, true)), expected);
+                    for entry in [Entry::Lease, value] {
+                        bytes = encode(entry, HOUR, GENERATION, &own, &bytes).unwrap().0;
+                        prop_assert_eq!(decode(&bytes, GENERATION, &own), Some(entry));
+                    }
+                    latest.retain(|(other, _)| *other != spelling);
+                    latest.insert(0, (spelling, json));
+                    for (age, (spelling, json)) in latest.iter().enumerate() {
+                        let value = Entry::Value { json: json.as_bytes(), is_brief: false };
+                        let expected = (age < MAX_SPELLINGS).then_some(value);
+                        prop_assert_eq!(decode(&bytes, GENERATION, &key(spelling, true)), expected);
+                    }
                 }
             }
         }
-    }
 }

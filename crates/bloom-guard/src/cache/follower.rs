@@ -20,7 +20,7 @@ use crate::{
     Error,
     freshness::Follower,
     restarts::Restarts,
-    source::{Cursor, Lost, PollTime, Position, Subscription},
+    source::{Cursor, Loss, PollTime, Position, Subscription},
 };
 
 /// While nothing changes, the store is visited this often. That shows its outages, and keeps its
@@ -41,14 +41,14 @@ pub(crate) struct CacheFollower {
     subscription: Box<dyn Subscription>,
     writer: Writer,
     namespaces: Namespaces,
-    place: Option<Place>,
+    place: Option<Bookmark>,
     /// The last that the log had. While it does not answer, only such values are served.
     lineage: Option<u64>,
     visited_at: Instant,
     signpost_left_at: Option<Instant>,
 }
 
-struct Place {
+struct Bookmark {
     cursor: Cursor,
     /// Other tables' commits move the cursor too, and must not outdate a placeholder.
     last_change: Position,
@@ -106,7 +106,7 @@ impl CacheFollower {
             Some(place) if update.is_empty() => place.last_change,
             _ => update.to.position(),
         };
-        self.place = Some(Place { cursor: update.to.clone(), last_change });
+        self.place = Some(Bookmark { cursor: update.to.clone(), last_change });
         self.cache.local.iter().for_each(|local| local.apply(&update));
 
         let is_due =
@@ -124,7 +124,7 @@ impl CacheFollower {
                 let heads = self.writer.read_heads().await;
                 self.writer.apply(&heads, &missed).await;
                 last_change = missed.to.position();
-                self.place = Some(Place { cursor: missed.to, last_change });
+                self.place = Some(Bookmark { cursor: missed.to, last_change });
             }
             self.visited_at = Instant::now();
         }
@@ -169,7 +169,7 @@ impl CacheFollower {
         let read = Update::read(&mut *self.subscription, &self.cache.format, since, limit).await?;
         let missed = match read {
             Ok(missed) => missed,
-            Err(Lost::Backlog) if limit < LARGE => return Ok(None),
+            Err(Loss::Backlog) if limit < LARGE => return Ok(None),
             Err(cause) => {
                 tracing::info!(guard = self.cache.guard, %cause, "the cache starts afresh");
                 Update::afresh(&mut *self.subscription).await?

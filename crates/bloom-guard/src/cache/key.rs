@@ -21,7 +21,8 @@ pub(crate) struct CacheKey {
 
 impl CacheKey {
     pub(crate) fn new(key: &impl RowKey, format: &KeyFormat) -> Self {
-        let (spelling, is_fold_known) = (spell(key), format.fold.is_known());
+        let spelling = spell(key);
+        let is_fold_known = format.fold.is_known();
         let folded = Some(format.folded(&spelling)).filter(|folded| *folded != spelling);
         let has_fold = !format.fold.is_none() && format.kinds.contains(&KeyKind::Text);
         Self { folded: folded.map(Into::into), spelling, has_fold, is_fold_known }

@@ -103,7 +103,8 @@ impl SyncedCache {
 
     /// Deletes a key's entry without waiting for the log, as far as the store allows.
     pub(crate) async fn evict(&self, key: &CacheKey) {
-        let (shards, shard) = (&self.shards, self.shards.of(key.name()));
+        let shards = &self.shards;
+        let shard = self.shards.of(key.name());
         if key.is_cacheable() && !shards.is_tripped(shard) {
             // This is no entry, so it counts as a miss, and it ends any lease.
             let names = [key.name().to_owned()];

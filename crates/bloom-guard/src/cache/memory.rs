@@ -24,16 +24,16 @@ pub struct MemoryCache {
     /// Its lock also makes each call atomic.
     head: Mutex<Option<(Stamp, Cursor)>>,
     /// An expired entry stays until it is replaced or evicted.
-    entries: BoundedMap<Stored>,
+    entries: BoundedMap<Item>,
 }
 
 #[derive(Clone)]
-struct Stored {
+struct Item {
     bytes: Arc<[u8]>,
     expires_at: Instant,
 }
 
-impl Bytes for Stored {
+impl Bytes for Item {
     fn bytes(&self) -> usize {
         self.bytes.len()
     }
@@ -88,7 +88,7 @@ impl Store for MemoryCache {
             match new {
                 Some((bytes, lifetime)) => {
                     let expires_at = Instant::now() + lifetime;
-                    self.entries.insert(key.into(), Stored { bytes: bytes.into(), expires_at });
+                    self.entries.insert(key.into(), Item { bytes: bytes.into(), expires_at });
                 }
                 None => _ = self.entries.remove(key),
             }
@@ -104,7 +104,7 @@ impl Store for MemoryCache {
         bytes: &[u8],
         lifetime: Duration,
     ) -> Result<(), Error> {
-        let stored = Stored { bytes: bytes.into(), expires_at: Instant::now() + lifetime };
+        let stored = Item { bytes: bytes.into(), expires_at: Instant::now() + lifetime };
         keys.iter().for_each(|key| self.entries.insert(key.as_str().into(), stored.clone()));
         Ok(())
     }

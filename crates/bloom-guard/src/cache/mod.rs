@@ -26,6 +26,8 @@ mod update;
 mod view;
 mod writer;
 
+#[cfg(feature = "fuzz")]
+pub use self::entry::fuzz_entry;
 pub use self::store::Cache;
 pub(crate) use self::{
     follower::{CacheFollower, Upstream},
@@ -35,5 +37,5 @@ pub(crate) use self::{
     marks::Doubt,
     shape::shape_of,
     store::Store,
-    synced::{Confirmation, Lease, Lifetimes, Seen, Slot, SyncedCache, Value},
+    synced::{Confirmation, Lease, Lifetimes, Sighting, Slot, SyncedCache, Value},
 };

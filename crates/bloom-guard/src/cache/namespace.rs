@@ -40,7 +40,7 @@ impl Namespaces {
         Self { shards, signpost: hash(&identity, address), identity, current: None }
     }
 
-    /// Says whether that is another namespace than before.
+    /// Switches to this origin's namespace. True if that is another one than before.
     pub(super) fn enter(&mut self, origin: &str) -> bool {
         self.switch_to(hash(&self.identity, origin))
     }

@@ -42,8 +42,8 @@ struct Sender(Option<(Arc<Reads>, Shard)>);
 
 impl Reads {
     pub(super) fn new(shards: Arc<Shards>) -> Arc<Self> {
-        let (queues, direct) =
-            (shards.all().map(|_| Mutex::default()).collect(), WaitLimit::new(DIRECT_READS));
+        let queues = shards.all().map(|_| Mutex::default()).collect();
+        let direct = WaitLimit::new(DIRECT_READS);
         Arc::new(Self { shards, direct, queues, largest: AtomicUsize::new(0) })
     }
 

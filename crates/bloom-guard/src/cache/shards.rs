@@ -101,7 +101,8 @@ impl Shards {
         shard: Shard,
         call: impl Future<Output = Result<T, Error>>,
     ) -> Result<T, Error> {
-        let (mut call, answers) = (pin!(call), &self.answers[shard.0]);
+        let mut call = pin!(call);
+        let answers = &self.answers[shard.0];
         for _ in 0..SLOW_WORK_FACTOR {
             let before = answers.load(Relaxed);
             match fair_timeout(self.deadline, &mut call).await {

@@ -21,7 +21,7 @@ pub trait Cache: Store {}
 pub(crate) trait Store: Send + Sync + 'static {
     fn shards(&self) -> usize;
 
-    /// Whether other guards, or other processes, may use it too. If not, it needs no namespaces.
+    /// True if other guards, or other processes, may use it too. If not, it needs no namespaces.
     fn is_shared(&self) -> bool {
         false
     }
@@ -48,14 +48,15 @@ pub(crate) trait Store: Send + Sync + 'static {
         key: &str,
     ) -> Result<(Option<Stamp>, Option<Vec<u8>>), Error>;
 
-    /// The same for several entries.
+    /// Several entries, and a stamp that is no newer than any of them.
     async fn read_many(
         &self,
         shard: Shard,
         keys: &[&str],
     ) -> Result<(Option<Stamp>, Vec<Option<Vec<u8>>>), Error> {
         // An entry is at least as current as a stamp that was read before it.
-        let (stamp, mut entries) = (self.head(shard).await?.0, Vec::new());
+        let stamp = self.head(shard).await?.0;
+        let mut entries = Vec::new();
         for key in keys {
             entries.push(self.read(shard, key).await?.1);
         }

@@ -13,7 +13,7 @@ use super::{
     reads::Reads,
     shards::Shards,
     store::{Generation, Shard, Stamp, Store},
-    view::{CacheView, Usable},
+    view::{CacheView, UsableEntries},
 };
 use crate::{
     CacheState, Error,
@@ -46,7 +46,7 @@ pub(crate) struct SyncedCache {
     pub(super) freshness: Freshness<CacheView>,
     pub format: KeyFormat,
     pub lifetimes: Lifetimes,
-    /// Whether loads must mind the marks of recent changes.
+    /// True if loads must mind the marks of recent changes.
     pub(super) may_loader_lag: bool,
     /// Set while the follower deletes changed keys, or waits for another replica to do so.
     pub(super) backlog: ArcSwapOption<Backlog>,
@@ -60,7 +60,7 @@ pub(super) struct Backlog {
 }
 
 /// What a read found.
-pub(crate) enum Seen<V> {
+pub(crate) enum Sighting<V> {
     Value(Arc<V>),
     Placeholder(Slot),
     /// Someone is loading this key.
@@ -137,26 +137,30 @@ impl SyncedCache {
         now: Instant,
         refresh: impl FnOnce() -> bool,
     ) -> Option<Arc<V>> {
-        let (local, pace) = (self.local.as_ref()?, &self.freshness.pace);
+        let local = self.local.as_ref()?;
+        let pace = &self.freshness.pace;
         let is_on_time =
             self.freshness.latest().was_polled_within(pace.idle_poll + pace.deadline, now);
         is_on_time.then(|| local.get(key, now, refresh))?
     }
 
     /// Reads the store, and offers what it finds to the local tier.
-    pub(crate) async fn read<V: Value>(&self, key: &CacheKey) -> Seen<V> {
+    pub(crate) async fn read<V: Value>(&self, key: &CacheKey) -> Sighting<V> {
         if !key.is_cacheable() {
-            return Seen::Bypassed;
+            return Sighting::Bypassed;
         }
         let shard = self.shards.of(key.name());
         match self.read_current(shard, self.reads.read(shard, key.name())).await {
             Some((stamp, content)) => self.interpret(key, stamp, content),
-            None => Seen::Bypassed,
+            None => Sighting::Bypassed,
         }
     }
 
-    /// One call to each shard.
-    pub(crate) async fn read_many<V: Value>(&self, keys: &[&CacheKey]) -> Vec<Seen<V>> {
+    /// Like `read` for any number of keys, with one call to each shard that has some.
+    pub(crate) async fn read_many<V: Value>(&self, keys: &[&CacheKey]) -> Vec<Sighting<V>> {
+        if let [key] = keys {
+            return vec![self.read(key).await];
+        }
         let names = keys.iter().map(|key| if key.is_cacheable() { key.name() } else { "" });
         let names: Vec<_> = names.map(|name| (self.shards.of(name), name)).collect();
         let reads = self.shards.each(&names, |shard, names| async move {
@@ -168,7 +172,7 @@ impl SyncedCache {
         });
         let seen = reads.await.into_iter().zip(keys).map(|(read, key)| match read {
             Some((stamp, content)) if key.is_cacheable() => self.interpret(key, stamp, content),
-            _ => Seen::Bypassed,
+            _ => Sighting::Bypassed,
         });
         seen.collect()
     }
@@ -182,9 +186,9 @@ impl SyncedCache {
         // Taken before the read, so that a shard which keeps up is never behind it.
         let floor = match self.freshness.latest().view.usable {
             _ if self.shards.is_tripped(shard) => return None,
-            Usable::At(position) => position,
-            Usable::ValuesOf(lineage) => Position { lineage, sequence: 0 },
-            Usable::Nothing => return None,
+            UsableEntries::At(position) => position,
+            UsableEntries::ValuesOf(lineage) => Position { lineage, sequence: 0 },
+            UsableEntries::Nothing => return None,
         };
         let floor = self.overdue_backlog().unwrap_or(Some(floor))?;
         let (stamp, content) = read.await?;
@@ -213,27 +217,28 @@ impl SyncedCache {
         key: &CacheKey,
         stamp: Stamp,
         content: Option<Vec<u8>>,
-    ) -> Seen<V> {
+    ) -> Sighting<V> {
         let generation = stamp.generation;
         let entry = content.as_deref().and_then(|bytes| entry::decode(bytes, generation, key));
         let slot = |content| Slot { key: key.clone(), stamp, content };
         match entry {
             Some(Entry::Value { json, is_brief }) => {
                 let Ok(value) = serde_json::from_slice(json).map(Arc::new) else {
-                    return Seen::Miss(slot(content));
+                    return Sighting::Miss(slot(content));
                 };
                 if let Some(local) = &self.local {
                     local.fill(key, stamp, &value, json.len(), is_brief);
                 }
-                Seen::Value(value)
+                Sighting::Value(value)
             }
-            Some(Entry::Placeholder) => Seen::Placeholder(slot(content)),
-            Some(Entry::Lease) => Seen::Leased,
+            Some(Entry::Placeholder) => Sighting::Placeholder(slot(content)),
+            Some(Entry::Lease) => Sighting::Leased,
             Some(Entry::OverdueLease) => {
-                let (key, token) = (key.clone(), content.unwrap_or_default());
-                Seen::Overdue(Lease { key, generation, token, is_overdue: true })
+                let key = key.clone();
+                let token = content.unwrap_or_default();
+                Sighting::Overdue(Lease { key, generation, token, is_overdue: true })
             }
-            None => Seen::Miss(slot(content)),
+            None => Sighting::Miss(slot(content)),
         }
     }
 
@@ -246,7 +251,7 @@ impl SyncedCache {
         let max_staleness = self.freshness.pace.max_staleness;
         let evidence = self.freshness.wait(arrival).await;
         match evidence.view.usable {
-            Usable::At(position) if evidence.is_fresh(arrival, max_staleness) => {
+            UsableEntries::At(position) if evidence.is_fresh(arrival, max_staleness) => {
                 if placeholder.stamp.position.has_reached(position) {
                     Confirmation::Absent
                 } else {

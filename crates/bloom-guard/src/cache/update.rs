@@ -6,7 +6,7 @@ use super::{key::MAX_KEY_BYTES, marks::Change};
 use crate::{
     Error,
     key::KeyFormat,
-    source::{Cursor, Lost, Op, PollTime, Polled, Position, Subscription},
+    source::{Cursor, Loss, Op, PollTime, Position, Subscription},
 };
 
 /// Every replica deletes up to this many keys itself. More are left to one of them.
@@ -64,19 +64,17 @@ impl Update {
         format: &KeyFormat,
         since: &Cursor,
         limit: u64,
-    ) -> Result<Result<Self, Lost>, Error> {
-        let (mut keys, mut are_all_known) = (KeyList::default(), true);
+    ) -> Result<Result<Self, Loss>, Error> {
+        let mut keys = KeyList::default();
+        let mut are_all_known = true;
         let mut collect = |op: Op, key: &str| {
             let change = if op == Op::Delete { Change::Delete } else { Change::Write };
             are_all_known &= op != Op::Truncate
                 && format.folded_stored(key).is_ok_and(|key| keys.push(&key, change));
         };
-        Ok(match subscription.next(since, limit, &mut collect).await? {
-            (Polled::UpTo(to), time) => {
-                Ok(Self { to, time, changes: are_all_known.then_some((since.position(), keys)) })
-            }
-            (Polled::Lost(lost), _) => Err(lost),
-        })
+        let polled = subscription.next(since, limit, &mut collect).await?;
+        let changes = are_all_known.then_some((since.position(), keys));
+        Ok(polled.map(|(to, time)| Self { to, time, changes }))
     }
 
     /// This moment, with nothing known of what came before.
@@ -89,7 +87,7 @@ impl Update {
         self.changes.as_ref().is_some_and(|(_, keys)| keys.ends.is_empty())
     }
 
-    /// Whether these changes are all that something at `position` lacks.
+    /// True if these changes are all that something at `position` lacks.
     pub(super) fn suffices_from(&self, position: Position) -> bool {
         self.changes.as_ref().is_some_and(|(from, _)| position.has_reached(*from))
     }

@@ -4,7 +4,7 @@ use crate::{CacheState, Error, freshness::View, source::Position};
 
 #[derive(Clone)]
 pub(crate) struct CacheView {
-    pub usable: Usable,
+    pub usable: UsableEntries,
     pub state: CacheState,
     pub cause: Option<Error>,
     pub has_stepped: bool,
@@ -12,7 +12,7 @@ pub(crate) struct CacheView {
 
 /// Which entries may be used.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Usable {
+pub(crate) enum UsableEntries {
     /// Those of a shard that has reached this position. Nothing had changed past it.
     At(Position),
     /// Any value of this lineage, but no placeholder: the log does not answer.
@@ -30,14 +30,14 @@ impl CacheView {
     ) -> Self {
         let (usable, state, cause) = match (log, store_error) {
             (Err(error), _) if error.is_setup() => {
-                (Usable::Nothing, CacheState::Bypassed, Some(error))
+                (UsableEntries::Nothing, CacheState::Bypassed, Some(error))
             }
             (Err(error), _) => {
-                let usable = lineage.map_or(Usable::Nothing, Usable::ValuesOf);
+                let usable = lineage.map_or(UsableEntries::Nothing, UsableEntries::ValuesOf);
                 (usable, CacheState::Lagging, Some(error))
             }
-            (Ok(position), None) => (Usable::At(position), CacheState::Synced, None),
-            (Ok(position), error) => (Usable::At(position), CacheState::Down, error),
+            (Ok(position), None) => (UsableEntries::At(position), CacheState::Synced, None),
+            (Ok(position), error) => (UsableEntries::At(position), CacheState::Down, error),
         };
         Self { usable, state, cause, has_stepped: true }
     }
@@ -46,7 +46,7 @@ impl CacheView {
 impl Default for CacheView {
     fn default() -> Self {
         Self {
-            usable: Usable::Nothing,
+            usable: UsableEntries::Nothing,
             state: CacheState::Bypassed,
             cause: None,
             has_stepped: false,

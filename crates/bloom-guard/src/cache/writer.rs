@@ -115,14 +115,15 @@ impl Writer {
         self.shards.all().any(|shard| self.shards.is_tripped(shard))
     }
 
-    /// Whether a shard is tripped, and it is time to try it again.
+    /// True if a shard is tripped, and it is time to try it again.
     pub(super) fn has_retry(&self) -> bool {
         Instant::now() >= self.retry_at && self.is_any_tripped()
     }
 
     /// The heads of the shards that answer. A tripped one is asked only now and then.
     pub(super) async fn read_heads(&mut self) -> Vec<Head> {
-        let (shards, is_retry) = (self.shards.clone(), self.has_retry());
+        let shards = self.shards.clone();
+        let is_retry = self.has_retry();
         if is_retry {
             // A connection that hangs, or leads to a former primary, does not mend by itself.
             if self.error.is_some()
@@ -159,7 +160,9 @@ impl Writer {
 
     /// Waits for the claim, or returns `None` once whoever had it has moved the shard.
     pub(super) async fn claim_backlog(&self, head: &Head) -> Option<BacklogClaim> {
-        let (shards, shard, generation) = (&self.shards, head.shard, head.stamp?.generation);
+        let shards = &self.shards;
+        let shard = head.shard;
+        let generation = head.stamp?.generation;
         let token = rand::random::<u128>().to_string().into_bytes();
         let claim = BacklogClaim { shards: shards.clone(), shard, generation, token };
         loop {
@@ -176,7 +179,8 @@ impl Writer {
     }
 
     async fn write(&self, head: &Head, update: &Update, marking: Marking) -> Result<(), Error> {
-        let (shards, shard) = (&*self.shards, head.shard);
+        let shards = &*self.shards;
+        let shard = head.shard;
         let (Some(stamp), Some((_, changed)), true) =
             (head.stamp, &update.changes, head.is_served_by(update))
         else {

@@ -20,22 +20,35 @@ use crate::{
     freshness::Freshness,
     key::{KeyFormat, KeyKinds},
     limit::Limit,
-    source::{Interest, Needs, Table},
+    source::{Interest, Needs, TableHandle},
     sync::Tasks,
 };
 
 impl<K: RowKey> Gate<K> {
     /// Begins to set up a gate over `source`.
     pub fn builder(source: impl Source<K>) -> GateBuilder<K> {
-        let table = source.to_table();
-        GateBuilder { settings: Settings::new(&table.name), table, validator: None }
+        let table = source.to_handle();
+        GateBuilder {
+            settings: Settings::new(&table.description.guarded.table),
+            table,
+            validator: None,
+        }
     }
 }
 
 /// A [`Gate`] that is not started yet. The defaults suit most tables.
+///
+/// ```
+/// # #[tokio::main] async fn main() -> Result<(), bloom_guard::Error> {
+/// # let table = bloom_guard::MemoryTable::<i64>::new("products");
+/// use bloom_guard::{Gate, Mode};
+///
+/// let gate = Gate::builder(table).mode(Mode::Shadow).validator(|id| *id > 0).start().await?;
+/// # Ok(()) }
+/// ```
 #[must_use = "call `.start().await` to get the gate"]
 pub struct GateBuilder<K> {
-    table: Table,
+    table: TableHandle,
     validator: Option<Validator<K>>,
     settings: Settings,
 }
@@ -159,49 +172,51 @@ impl<K: RowKey> GateBuilder<K> {
     /// gate starts open and closes once it can. This runs no DDL.
     pub async fn start(self) -> Result<Gate<K>, Error> {
         let Self { table, validator, settings } = self;
-        let (shared, controls, warnings, tasks) =
-            start_tasks(table, KeyKinds::of::<K>(), settings).await?;
+        let kinds = match KeyKinds::of::<K>() {
+            Some(kinds) => kinds,
+            None => table.key_kinds().await?,
+        };
+        settings.validate(kinds)?;
+        if settings.snapshot_path.is_some() && table.identity.is_none() {
+            return Err(Error::setup(
+                "a snapshot needs a change log that outlives the process, and a `BestEffortFeed` \
+                 has none. Fix: leave out `snapshot_path`",
+            ));
+        }
+        let subscribe = || {
+            table
+                .access
+                .clone()
+                .subscribe(Interest { kinds, needs: Needs::Keys }, settings.pace.for_gate())
+        };
+        let mut following = subscribe();
+        let building = subscribe();
+        let warnings = following.check_at_start(&settings.name, &[]).await?;
+
+        let limit = Limit::new(settings.max_lookups, settings.max_queued, settings.lookup_deadline);
+        let controls = Arc::new(Controls::new(&settings.name, settings.mode, limit));
+        let shared = Arc::new(Shared {
+            freshness: Freshness::new(
+                settings.pace,
+                GateView::default(),
+                following.demand().clone(),
+            ),
+            rebuild_requested: Notify::new(),
+            restarts: Default::default(),
+            disk: Arc::default(),
+            format: KeyFormat { kinds, fold: table.description.fold.clone() },
+            table,
+            settings,
+        });
+        let (to_follower, from_rebuilder) = mpsc::channel(1);
+        let tasks = Tasks::default();
+        tasks.spawn(GateFollower::new(shared.clone(), following, from_rebuilder).run());
+        tasks.spawn(Rebuilder::new(shared.clone(), controls.clone(), building, to_follower).run());
+        tasks.spawn(snapshot::save_regularly(shared.clone()));
+        tasks.spawn(report::keep_metrics_current(shared.clone(), controls.clone()));
         let caches = Default::default();
         Ok(Gate(Arc::new(Inner { shared, controls, validator, warnings, caches, tasks })))
     }
-}
-
-/// This has no type parameter, so that a program with many types of key compiles it once.
-async fn start_tasks(
-    table: Table,
-    kinds: KeyKinds,
-    settings: Settings,
-) -> Result<(Arc<Shared>, Arc<Controls>, Vec<String>, Tasks), Error> {
-    settings.validate(kinds)?;
-    if settings.snapshot_path.is_some() && table.identity.is_none() {
-        return Err(Error::setup(
-            "a snapshot needs a change log that outlives the process, and a `BestEffortFeed` \
-                 has none. Fix: leave out `snapshot_path`",
-        ));
-    }
-    let subscribe =
-        || table.subscribe(Interest { kinds, needs: Needs::Keys }, settings.pace.for_gate());
-    let (mut following, building) = (subscribe(), subscribe());
-    let warnings = following.check_at_start(&settings.name, &[]).await?;
-
-    let limit = Limit::new(settings.max_lookups, settings.max_queued, settings.lookup_deadline);
-    let controls = Arc::new(Controls::new(&settings.name, settings.mode, limit));
-    let shared = Arc::new(Shared {
-        freshness: Freshness::new(settings.pace, GateView::default(), following.demand().clone()),
-        rebuild_requested: Notify::new(),
-        restarts: Default::default(),
-        disk: Arc::default(),
-        format: KeyFormat { kinds, fold: table.fold.clone() },
-        table,
-        settings,
-    });
-    let (to_follower, from_rebuilder) = mpsc::channel(1);
-    let tasks = Tasks::default();
-    tasks.spawn(GateFollower::new(shared.clone(), following, from_rebuilder).run());
-    tasks.spawn(Rebuilder::new(shared.clone(), controls.clone(), building, to_follower).run());
-    tasks.spawn(snapshot::save_regularly(shared.clone()));
-    tasks.spawn(report::keep_metrics_current(shared.clone(), controls.clone()));
-    Ok((shared, controls, warnings, tasks))
 }
 
 impl<K> fmt::Debug for GateBuilder<K> {

@@ -16,12 +16,12 @@ use crate::{
     source::{PollTime, Subscription},
 };
 
-pub(super) type Built = Result<TrackedSet, Error>;
+pub(super) type BuildResult = Result<TrackedSet, Error>;
 
 pub(super) struct GateFollower {
     shared: Arc<Shared>,
     subscription: Box<dyn Subscription>,
-    from_rebuilder: mpsc::Receiver<Built>,
+    from_rebuilder: mpsc::Receiver<BuildResult>,
     view: GateView,
 }
 
@@ -29,7 +29,7 @@ impl GateFollower {
     pub(super) fn new(
         shared: Arc<Shared>,
         subscription: Box<dyn Subscription>,
-        from_rebuilder: mpsc::Receiver<Built>,
+        from_rebuilder: mpsc::Receiver<BuildResult>,
     ) -> Self {
         Self { shared, subscription, from_rebuilder, view: GateView::default() }
     }
@@ -40,7 +40,7 @@ impl GateFollower {
     }
 
     /// Nobody sees a new filter before the poll that follows, in the same step.
-    fn take_over(&mut self, built: Built) {
+    fn take_over(&mut self, built: BuildResult) {
         match built {
             Ok(filter) => {
                 self.shared.freshness.wake_follower();
@@ -61,7 +61,8 @@ impl GateFollower {
     }
 
     fn enter(&mut self, condition: Condition) {
-        let (guard, state) = (&self.shared.settings.name, condition.state());
+        let guard = &self.shared.settings.name;
+        let state = condition.state();
         if state != self.view.condition.state() {
             match condition.cause() {
                 Some(cause) => tracing::warn!(guard, ?state, cause, "the gate is open"),

@@ -10,14 +10,14 @@ use tokio::time::Instant;
 
 use super::{decision::Decision, report, shared::Shared, snapshot, view::GateView};
 use crate::{
-    Error, Mode, Outcome, RowKey, Status,
+    AnyKey, Error, Fault, KeyKind, Mode, Outcome, RowKey, Status,
     cache::{CacheKey, SyncedCache},
     controls::Controls,
     freshness::{Evidence, Pace},
     key::{KeyFormat, PackedKeys},
     limit::HeldToDeadline,
     restarts::Restarts,
-    source::{Interest, Needs, Subscription, Table},
+    source::{Interest, Needs, Subscription, TableHandle},
     sync::{Tasks, lock},
 };
 
@@ -47,7 +47,7 @@ pub(super) struct Inner<K> {
     pub controls: Arc<Controls>,
     pub validator: Option<Validator<K>>,
     /// What was logged at the start.
-    pub warnings: Vec<String>,
+    pub warnings: Vec<Fault>,
     /// Those of its read-throughs.
     pub caches: Mutex<Vec<Weak<SyncedCache>>>,
     pub tasks: Tasks,
@@ -136,6 +136,11 @@ impl<K: RowKey> Gate<K> {
         report::status(&self.0.shared, self.controls())
     }
 
+    /// What each of the key's columns holds.
+    pub fn key_kinds(&self) -> &[KeyKind] {
+        &self.format().kinds
+    }
+
     /// Switches between off, shadow and enforce, at once and in this process only.
     pub fn set_mode(&self, mode: Mode) {
         self.controls().set_mode(mode);
@@ -161,7 +166,7 @@ impl<K: RowKey> Gate<K> {
         self.0.shared.settings.pace
     }
 
-    pub(crate) fn table(&self) -> &Table {
+    pub(crate) fn table(&self) -> &TableHandle {
         &self.0.shared.table
     }
 
@@ -185,12 +190,13 @@ impl<K: RowKey> Gate<K> {
         if caches.is_empty() {
             return None;
         }
-        let (gate, key) = (self.clone(), key.cloned());
+        let gate = self.clone();
+        let key = key.cloned();
         Some(Box::pin(async move {
             let catch_up = |cache: Arc<SyncedCache>| {
                 let key = key.clone();
                 async move {
-                    // The log tells of every row that was written. Without it, one is known.
+                    // If the log does not answer, at least the request's own key can be evicted.
                     if let (false, Some(key)) = (cache.wait_until_current().await, key) {
                         cache.evict(&CacheKey::new(&key, &cache.format)).await;
                     }
@@ -203,7 +209,8 @@ impl<K: RowKey> Gate<K> {
     /// A checked subscription to all changes of the table's rows, for a cache.
     pub(crate) async fn subscribe_to_rows(&self) -> Result<Box<dyn Subscription>, Error> {
         let interest = Interest { kinds: self.format().kinds, needs: Needs::Rows };
-        let mut subscription = self.0.shared.table.subscribe(interest, self.pace().for_cache());
+        let mut subscription =
+            self.table().access.clone().subscribe(interest, self.pace().for_cache());
         subscription.check_at_start(self.controls().name(), &self.0.warnings).await?;
         Ok(subscription)
     }
@@ -307,7 +314,9 @@ impl<K: RowKey> Gate<K> {
 
     #[inline]
     fn decide_without_set(&self, key: &K) -> Option<Decision> {
-        if self.controls().mode() == Mode::Off {
+        // An `AnyKey` may come from a gate with other columns, and would be hashed in another way.
+        let is_foreign = K::TYPES.is_empty() && key.kinds() != self.format().kinds;
+        if is_foreign || self.controls().mode() == Mode::Off {
             return Some(Decision::NotEnforced);
         }
         let is_invalid = self.0.validator.as_ref().is_some_and(|is_valid| !is_valid(key));
@@ -347,6 +356,17 @@ impl<K: RowKey> Gate<K> {
             controls.telemetry.would_reject.add();
             Decision::WouldRefuse
         }
+    }
+}
+
+impl Gate<AnyKey> {
+    /// The key with this text for each column.
+    ///
+    /// `None` if a number or a uuid is not spelled in the one usual way: digits with no sign and no
+    /// leading zero, or lower case with hyphens. Nobody knows how an application reads other text.
+    /// `4_2`, `42.0` and `0x2A` are all 42 to one framework or another.
+    pub fn parse_key(&self, texts: &[&str]) -> Option<AnyKey> {
+        AnyKey::parse(self.format().kinds, texts)
     }
 }
 

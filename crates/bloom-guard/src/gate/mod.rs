@@ -16,6 +16,8 @@ mod tracked;
 mod view;
 
 pub(crate) use self::decision::Decision;
+#[cfg(feature = "fuzz")]
+pub use self::snapshot::fuzz_snapshot;
 pub use self::{
     builder::GateBuilder,
     handle::{Gate, Verdict},

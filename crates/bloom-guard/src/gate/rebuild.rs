@@ -13,7 +13,7 @@ use tokio::{
 };
 
 use super::{
-    follower::Built,
+    follower::BuildResult,
     rebuild_policy::RebuildPolicy,
     set_builder::SetBuilder,
     shared::Shared,
@@ -24,7 +24,7 @@ use super::{
 use crate::{
     Error, ErrorKind,
     controls::Controls,
-    source::{Lost, Polled, Scanner, Subscription},
+    source::{Loss, Scanner, Subscription},
     timing::{Backoff, Throttle, jitter},
 };
 
@@ -41,7 +41,7 @@ pub(super) struct Rebuilder {
     scanner: Scanner,
     /// It brings a new filter up to date, while the follower's own keeps the old one so.
     subscription: Box<dyn Subscription>,
-    to_follower: mpsc::Sender<Built>,
+    to_follower: mpsc::Sender<BuildResult>,
     /// When the attempt that is under way got its scan.
     scan_began: Option<Instant>,
     policy: RebuildPolicy,
@@ -56,7 +56,7 @@ impl Rebuilder {
         shared: Arc<Shared>,
         controls: Arc<Controls>,
         subscription: Box<dyn Subscription>,
-        to_follower: mpsc::Sender<Built>,
+        to_follower: mpsc::Sender<BuildResult>,
     ) -> Self {
         Self {
             scanner: Scanner::new(shared.table.clone(), shared.format.kinds),
@@ -91,7 +91,7 @@ impl Rebuilder {
     }
 
     /// A scan is in vain while writes keep coming that the log can't tell of.
-    async fn wait_for_calm(&mut self, lost: Lost) {
+    async fn wait_for_calm(&mut self, lost: Loss) {
         if !lost.may_recur() {
             return;
         }
@@ -106,7 +106,7 @@ impl Rebuilder {
         sleep(time).await;
         self.subscription.demand().ask_urgently();
         let polled = self.subscription.next(&cursor, u32::MAX.into(), &mut |_, _| {}).await;
-        matches!(polled, Ok((Polled::Lost(lost), _)) if lost.may_recur())
+        matches!(polled, Ok(Err(lost)) if lost.may_recur())
     }
 
     async fn next_reason(&mut self) -> &'static str {
@@ -135,7 +135,8 @@ impl Rebuilder {
     }
 
     async fn build_until_it_works(&mut self, reason: &'static str) -> TrackedSet {
-        let (shared, controls) = (self.shared.clone(), self.controls.clone());
+        let shared = self.shared.clone();
+        let controls = self.controls.clone();
         let guard = controls.name();
         let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(3));
         let mut failures = 0;
@@ -145,7 +146,9 @@ impl Rebuilder {
             match shared.restarts.catch("the task that builds", self.build()).await.flatten() {
                 Ok(filter) => {
                     let status = filter.status(&shared.settings);
-                    let (keys, bytes, took) = (status.keys, status.bytes, started.elapsed());
+                    let keys = status.keys;
+                    let bytes = status.bytes;
+                    let took = started.elapsed();
                     let result = if filter.from_snapshot { "resumed" } else { "scanned" };
                     tracing::info!(
                         guard,
@@ -222,20 +225,21 @@ impl Rebuilder {
         let no_memory = |error: SizeError| Error::wrapping(ErrorKind::Unavailable, "", error);
         let mut builder =
             SetBuilder::new(settings, format.kinds, scan.expected()).map_err(no_memory)?;
-        let (mut folded, mut filled) = (Ok(()), Ok(()));
+        let mut folded = Ok(());
+        let mut filled = Ok(());
         let on_key = |key: &[u8]| {
             if folded.is_ok() && filled.is_ok() {
                 folded = format.with_scanned(key, |key| filled = builder.push(key));
             }
         };
         let (cursor, keys) = scan.read(on_key).await?;
-        folded.map_err(|_| Error::setup(Lost::Fold.to_string()))?;
+        folded.map_err(|_| Error::setup(Loss::Fold.to_string()))?;
         let set = filled.and_then(|()| builder.finish()).map_err(no_memory)?;
         let history = History { cursor, keys, deleted: 0, built_at: SystemTime::now() };
         Ok(TrackedSet { set: Arc::new(set), history, from_snapshot: false })
     }
 
-    async fn hand_over(&mut self, built: Built) {
+    async fn hand_over(&mut self, built: BuildResult) {
         // The follower is gone only when this task is being ended too.
         self.to_follower.send(built).await.ok();
         self.shared.freshness.wake_follower();

@@ -9,7 +9,8 @@ use crate::{GateState, Status, controls::Controls};
 
 pub(super) fn status(shared: &Shared, controls: &Controls) -> Status {
     let evidence = shared.freshness.latest();
-    let (view, telemetry) = (&evidence.view, &controls.telemetry);
+    let view = &evidence.view;
+    let telemetry = &controls.telemetry;
     let (gate, cause) = if evidence.is_overdue() {
         (GateState::Unreachable, Some("the change log is slow to answer".to_owned()))
     } else {

@@ -154,7 +154,7 @@ mod tests {
     fn fill(key_set: KeySet, ids: &[i64]) -> Set {
         let settings = Settings { key_set, rate: 1e-9, ..Settings::new("items") };
         let size = ScanSize { rows: ids.len() as u64, passes: 1 };
-        let mut builder = SetBuilder::new(&settings, KeyKinds::of::<i64>(), size).unwrap();
+        let mut builder = SetBuilder::new(&settings, KeyKinds::of::<i64>().unwrap(), size).unwrap();
         ids.iter().try_for_each(|id| builder.push(&id.to_be_bytes())).unwrap();
         let set = builder.finish().unwrap();
         assert!(ids.iter().all(|id| set.contains(&id.to_be_bytes())));

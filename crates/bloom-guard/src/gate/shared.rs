@@ -5,10 +5,10 @@ use std::sync::Arc;
 use tokio::sync::{Mutex, Notify};
 
 use super::{settings::Settings, view::GateView};
-use crate::{freshness::Freshness, key::KeyFormat, restarts::Restarts, source::Table};
+use crate::{freshness::Freshness, key::KeyFormat, restarts::Restarts, source::TableHandle};
 
 pub(super) struct Shared {
-    pub table: Table,
+    pub table: TableHandle,
     pub format: KeyFormat,
     pub settings: Settings,
     pub freshness: Freshness<GateView>,

@@ -33,7 +33,7 @@ use super::{
 };
 use crate::{
     Error, KeyKinds, KeySet,
-    source::{Lost, Subscription},
+    source::{Loss, Subscription},
     timing::jitter,
 };
 
@@ -64,14 +64,14 @@ struct Header {
 }
 
 /// What a gate asks of a snapshot.
-struct Wanted {
+struct Expectations {
     owner: Owner,
     key_set: KeySet,
     max_bytes: u64,
 }
 
 #[derive(Debug, thiserror::Error)]
-enum Unusable {
+enum Rejection {
     #[error("there is none yet")]
     Missing,
     #[error("it is not a snapshot")]
@@ -93,10 +93,10 @@ enum Unusable {
     #[error("it is larger than `max_filter_bytes`")]
     TooLarge,
     #[error("since it was written, {0}")]
-    Outdated(Lost),
+    Outdated(Loss),
 }
 
-impl From<io::Error> for Unusable {
+impl From<io::Error> for Rejection {
     fn from(error: io::Error) -> Self {
         match error.kind() {
             io::ErrorKind::NotFound => Self::Missing,
@@ -107,7 +107,8 @@ impl From<io::Error> for Unusable {
 
 impl Owner {
     fn of(shared: &Shared) -> Self {
-        let (identity, fold) = (shared.table.identity.as_deref(), shared.format.fold.name());
+        let identity = shared.table.identity.as_deref();
+        let fold = shared.format.fold.name();
         // A release that knows no folds compares only the source, and must not take this for its own.
         let folded = if fold.is_some() { ", folded" } else { "" };
         let source = format!("{}{folded}", identity.unwrap_or_default());
@@ -124,14 +125,15 @@ pub(super) async fn resume(
     // While the database is down, reading a large file at every retry would be in vain.
     subscription.check().await?;
     let max_bytes = shared.settings.max_filter_bytes;
-    let wanted = Wanted { owner: Owner::of(shared), key_set: shared.settings.key_set, max_bytes };
+    let wanted =
+        Expectations { owner: Owner::of(shared), key_set: shared.settings.key_set, max_bytes };
     let file = path.clone();
     let cause = match on_disk(shared, move || read(&file, &wanted)).await {
         Ok(mut filter) => match filter.apply_next_poll(subscription, &shared.format).await? {
             Ok(_) => return Ok(Some(filter)),
-            Err(lost) => Unusable::Outdated(lost),
+            Err(lost) => Rejection::Outdated(lost),
         },
-        Err(Unusable::Missing) => return Ok(None),
+        Err(Rejection::Missing) => return Ok(None),
         Err(cause) => cause,
     };
     tracing::warn!(guard = shared.settings.name, ?path, %cause, "the snapshot can't be used, so the table is scanned");
@@ -186,21 +188,21 @@ fn write(path: &Path, header: &Header, set: &Set) -> io::Result<()> {
     file.into_inner().map_err(io::IntoInnerError::into_error)?.commit()
 }
 
-fn read(path: &Path, wanted: &Wanted) -> Result<TrackedSet, Unusable> {
+fn read(path: &Path, wanted: &Expectations) -> Result<TrackedSet, Rejection> {
     let file = File::open(path)?;
     let len = file.metadata()?.len();
     parse(BufReader::new(file), len, wanted)
 }
 
-fn parse(mut file: impl Read, len: u64, wanted: &Wanted) -> Result<TrackedSet, Unusable> {
+fn parse(mut file: impl Read, len: u64, wanted: &Expectations) -> Result<TrackedSet, Rejection> {
     let mut preamble = [[0; 8]; 4];
     file.read_exact(preamble.as_flattened_mut())?;
     let [magic, version, header_len, checksum] = preamble.map(u64::from_le_bytes);
     if magic != MAGIC {
-        return Err(Unusable::NotASnapshot);
+        return Err(Rejection::NotASnapshot);
     }
     if !matches!(version, BLOOM_VERSION | EXACT_VERSION) {
-        return Err(Unusable::Version(version));
+        return Err(Rejection::Version(version));
     }
     if header_len > MAX_HEADER_BYTES {
         return Err(ReadError::Damaged.into());
@@ -214,22 +216,22 @@ fn parse(mut file: impl Read, len: u64, wanted: &Wanted) -> Result<TrackedSet, U
         .filter(|_| xxh3_64(&header) == checksum)
         .ok_or(ReadError::Damaged)?;
 
-    let Wanted { owner, key_set, max_bytes } = wanted;
+    let Expectations { owner, key_set, max_bytes } = wanted;
     let (kind, parts) = if outliers.is_some() { (KeySet::Exact, 2) } else { (KeySet::Bloom, 1) };
     if outliers.is_some() != (version == EXACT_VERSION) {
         Err(ReadError::Damaged.into())
     } else if saved.source != owner.source {
-        Err(Unusable::OtherSource(saved.source))
+        Err(Rejection::OtherSource(saved.source))
     } else if saved.key != owner.key {
-        Err(Unusable::OtherKey(saved.key))
+        Err(Rejection::OtherKey(saved.key))
     } else if saved.fold != owner.fold {
-        Err(Unusable::OtherFold)
+        Err(Rejection::OtherFold)
     } else if saved.rate != owner.rate {
-        Err(Unusable::OtherRate(saved.rate))
+        Err(Rejection::OtherRate(saved.rate))
     } else if ![KeySet::Auto, kind].contains(key_set) {
-        Err(Unusable::OtherKeySet)
+        Err(Rejection::OtherKeySet)
     } else if set_len > max_bytes.saturating_add(FRAME_BYTES).saturating_mul(parts) {
-        Err(Unusable::TooLarge)
+        Err(Rejection::TooLarge)
     } else {
         let set = match outliers {
             Some(outliers) => {
@@ -239,6 +241,20 @@ fn parse(mut file: impl Read, len: u64, wanted: &Wanted) -> Result<TrackedSet, U
             None => Set::bloom(BloomFilter::read_from(file, set_len)?),
         };
         Ok(TrackedSet { set: Arc::new(set), history, from_snapshot: true })
+    }
+}
+
+/// A file that opens can be asked, filled and reported on.
+#[cfg(feature = "fuzz")]
+pub fn fuzz_snapshot(bytes: &[u8]) {
+    let source = r#""items"."id" in the Postgres database "fixture""#.to_owned();
+    let owner =
+        Owner { source, key: KeyKinds::One(crate::KeyKind::Integer), fold: None, rate: 0.001 };
+    let wanted = Expectations { owner, key_set: KeySet::Auto, max_bytes: 1 << 30 };
+    if let Ok(filter) = parse(bytes, bytes.len() as u64, &wanted) {
+        filter.set.insert(&i64::MIN.to_be_bytes());
+        assert!(filter.set.contains(&i64::MIN.to_be_bytes()));
+        filter.status(&super::settings::Settings::new("items"));
     }
 }
 
@@ -262,13 +278,13 @@ mod tests {
         assert_eq!((set.kind(), set.outliers(), history.keys), (KeySet::Exact, Some(1), 101));
     }
 
-    fn open(bytes: &[u8]) -> Result<TrackedSet, Unusable> {
+    fn open(bytes: &[u8]) -> Result<TrackedSet, Rejection> {
         let source = r#""items"."id" in the Postgres database "fixture""#.to_owned();
-        let owner = Owner { source, key: KeyKinds::of::<i64>(), fold: None, rate: 0.001 };
+        let owner = Owner { source, key: KeyKinds::of::<i64>().unwrap(), fold: None, rate: 0.001 };
         parse(
             bytes,
             bytes.len() as u64,
-            &Wanted { owner, key_set: KeySet::Auto, max_bytes: u64::MAX },
+            &Expectations { owner, key_set: KeySet::Auto, max_bytes: u64::MAX },
         )
     }
 
@@ -285,7 +301,7 @@ mod tests {
     fn a_header_that_claims_a_huge_size_is_refused() {
         let mut bytes = VERSION_1.to_vec();
         bytes[16..24].copy_from_slice(&u64::MAX.to_le_bytes());
-        assert!(matches!(open(&bytes), Err(Unusable::Unreadable(ReadError::Damaged))));
+        assert!(matches!(open(&bytes), Err(Rejection::Unreadable(ReadError::Damaged))));
     }
 
     proptest! {

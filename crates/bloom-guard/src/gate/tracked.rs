@@ -9,7 +9,7 @@ use super::{key_set::Set, settings::Settings};
 use crate::{
     Error, FilterStatus,
     key::KeyFormat,
-    source::{Cursor, Lost, Op, PollTime, Polled, Subscription},
+    source::{Cursor, Loss, Op, PollTime, Subscription},
 };
 
 /// Up to this many changes in one poll are always applied. More than that, and than the filter's
@@ -41,9 +41,10 @@ impl TrackedSet {
         &mut self,
         subscription: &mut dyn Subscription,
         format: &KeyFormat,
-    ) -> Result<Result<PollTime, Lost>, Error> {
+    ) -> Result<Result<PollTime, Loss>, Error> {
         let History { mut keys, mut deleted, .. } = self.history;
-        let (set, mut folded) = (&self.set, Ok(()));
+        let set = &self.set;
+        let mut folded = Ok(());
         // More would fill the outliers' small filter, which would then let a flood pass.
         let most = set.outliers().map(|outliers| outliers + set.filter.sizing().capacity() * 2);
         let has_overflowed = || set.outliers() > most;
@@ -59,13 +60,13 @@ impl TrackedSet {
         };
         let limit = self.capacity().max(MIN_BACKLOG);
         Ok(match subscription.next(&self.history.cursor, limit, &mut apply).await? {
-            _ if folded.is_err() => Err(Lost::Fold),
-            _ if has_overflowed() => Err(Lost::Backlog),
-            (Polled::UpTo(cursor), time) => {
+            _ if folded.is_err() => Err(Loss::Fold),
+            _ if has_overflowed() => Err(Loss::Backlog),
+            Ok((cursor, time)) => {
                 self.history = History { cursor, keys, deleted, ..self.history };
                 Ok(time)
             }
-            (Polled::Lost(lost), _) => Err(lost),
+            Err(lost) => Err(lost),
         })
     }
 
@@ -78,7 +79,7 @@ impl TrackedSet {
         self.set.outliers().unwrap_or(self.history.keys)
     }
 
-    /// Whether so many keys fill the Bloom filter past `share` of its capacity, and a larger filter
+    /// True if so many keys fill the Bloom filter past `share` of its capacity, and a larger filter
     /// is allowed.
     pub(super) fn is_fuller_than(&self, share: f64, keys: u64, settings: &Settings) -> bool {
         let sizing = self.set.filter.sizing();
@@ -87,7 +88,8 @@ impl TrackedSet {
 
     pub(super) fn status(&self, settings: &Settings) -> FilterStatus {
         let History { keys, deleted, .. } = self.history;
-        let (sizing, outliers) = (self.set.filter.sizing(), self.set.outliers());
+        let sizing = self.set.filter.sizing();
+        let outliers = self.set.outliers();
         let filtered = self.filtered();
         let wanted = Sizing::new(sizing.capacity(), settings.rate);
         FilterStatus {

@@ -1,14 +1,14 @@
 //! What a gate's follower publishes.
 
 use super::tracked::TrackedSet;
-use crate::{Error, GateState, freshness::View, key::PackedKeys, source::Lost};
+use crate::{Error, GateState, freshness::View, key::PackedKeys, source::Loss};
 
 #[derive(Clone, Default)]
 pub(super) struct GateView {
     pub condition: Condition,
     /// Evidence while the gate is closed, and a hint otherwise.
     pub filter: Option<TrackedSet>,
-    /// Whether polls can still bring that filter up to date.
+    /// True if polls can still bring that filter up to date.
     pub is_followed: bool,
     pub has_served: bool,
     pub builds: u64,
@@ -21,7 +21,7 @@ pub(super) enum Condition {
     Starting,
     Closed,
     Failing(Error),
-    Rebuilding(Lost),
+    Rebuilding(Loss),
     Stopped,
 }
 

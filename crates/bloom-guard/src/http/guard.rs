@@ -19,7 +19,6 @@ pub(crate) type Attach<K> = Arc<dyn Fn(&mut Extensions, KeyedRequest<K>) + Send 
 pub(crate) trait Sealed<K>: Clone + Send + Sync + 'static {
     fn front_gate(&self) -> &Gate<K>;
 
-    #[cfg(feature = "admin")]
     fn full_status(&self) -> crate::Status;
 
     fn attach(&self) -> Option<Attach<K>>;
@@ -32,7 +31,6 @@ impl<K: RowKey> Sealed<K> for Gate<K> {
         self
     }
 
-    #[cfg(feature = "admin")]
     fn full_status(&self) -> crate::Status {
         self.status()
     }
@@ -54,7 +52,6 @@ impl<K: RowKey, V: Serialize + DeserializeOwned + Send + Sync + 'static> Sealed<
         self.gate()
     }
 
-    #[cfg(feature = "admin")]
     fn full_status(&self) -> crate::Status {
         self.status()
     }

@@ -25,7 +25,7 @@ pub(super) enum Rule<K> {
     Custom(Extract<K>),
 }
 
-pub(super) enum Located<K> {
+pub(super) enum KeyLocation<K> {
     Key(K),
     Malformed,
     /// The request is not for a guarded route.
@@ -52,7 +52,7 @@ impl<K> Rules<K> {
         self.rules.iter().any(|rule| !matches!(rule, Rule::Custom(_)))
     }
 
-    pub(super) fn locate(&self, guard: &str, parts: &mut Parts) -> Located<K> {
+    pub(super) fn locate(&self, guard: &str, parts: &mut Parts) -> KeyLocation<K> {
         let located = self.rules.iter().find_map(|rule| rule.locate(parts));
         if !self.settled.load(Relaxed) {
             if located.is_some() {
@@ -65,8 +65,9 @@ impl<K> Rules<K> {
         }
         // A closure does not say whether the key was malformed, or the route another one.
         let has_closure = || self.rules.iter().any(|rule| matches!(rule, Rule::Custom(_)));
-        located
-            .unwrap_or_else(|| if has_closure() { Located::Malformed } else { Located::Elsewhere })
+        located.unwrap_or_else(|| {
+            if has_closure() { KeyLocation::Malformed } else { KeyLocation::Elsewhere }
+        })
     }
 }
 
@@ -82,7 +83,7 @@ impl<K> Rule<K> {
         Self::RouteWith { pattern: pattern.into(), extract: Arc::new(extract) }
     }
 
-    fn locate(&self, parts: &mut Parts) -> Option<Located<K>> {
+    fn locate(&self, parts: &mut Parts) -> Option<KeyLocation<K>> {
         let key = match self {
             Self::Custom(extract) => Some(extract(parts)?),
             Self::RouteWith { pattern, extract } if is_route(parts, pattern) => extract(parts),
@@ -94,7 +95,7 @@ impl<K> Rule<K> {
             }
             _ => return None,
         };
-        Some(key.map_or(Located::Malformed, Located::Key))
+        Some(key.map_or(KeyLocation::Malformed, KeyLocation::Key))
     }
 
     /// Why this rule probably should have matched the request.
@@ -179,7 +180,7 @@ fn has_own_param(parts: &Parts, param: &str) -> bool {
     param_names(matched.as_str()).skip(param_names(prefix).count()).any(|name| name == param)
 }
 
-/// Whether a path's last segments have the pattern's shape.
+/// True if a path's last segments have the pattern's shape.
 fn ends_like(path: &str, pattern: &str) -> bool {
     let mut segments = path.rsplit('/');
     pattern.trim_start_matches('/').rsplit('/').all(|wanted| {

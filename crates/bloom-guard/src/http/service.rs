@@ -16,7 +16,7 @@ use super::{
     future::{ResponseFuture, run_to_the_end},
     guard::Attach,
     responses::Responses,
-    rules::{Located, Rules},
+    rules::{KeyLocation, Rules},
     writes::AfterWrite,
 };
 use crate::{Gate, RowKey, gate::Decision};
@@ -63,7 +63,7 @@ where
         let located = config.rules.locate(config.gate.controls().name(), &mut parts);
         let after_write = config.after_write(&mut parts, &located);
         match located {
-            Located::Key(key) if matches!(parts.method, Method::GET | Method::HEAD) => {
+            KeyLocation::Key(key) if matches!(parts.method, Method::GET | Method::HEAD) => {
                 let checked = match config.gate.check_key(&key) {
                     Ok(checked) => checked,
                     Err(error) => return ResponseFuture::ready(config.responses.for_error(&error)),
@@ -85,9 +85,9 @@ where
                     }
                 }
             }
-            Located::Key(key) => config.attach_key(&mut parts, Some(key), None),
-            Located::Malformed => config.attach_key(&mut parts, None, None),
-            Located::Elsewhere => {}
+            KeyLocation::Key(key) => config.attach_key(&mut parts, Some(key), None),
+            KeyLocation::Malformed => config.attach_key(&mut parts, None, None),
+            KeyLocation::Elsewhere => {}
         }
         let response = self.inner.call(Request::from_parts(parts, body));
         let Some(after_write) = after_write else { return ResponseFuture::inner(response) };
@@ -100,11 +100,11 @@ where
 }
 
 impl<K: RowKey> Config<K> {
-    fn after_write(&self, parts: &mut Parts, located: &Located<K>) -> Option<AfterWrite> {
+    fn after_write(&self, parts: &mut Parts, located: &KeyLocation<K>) -> Option<AfterWrite> {
         if parts.method.is_safe() {
             return None;
         }
-        let key = if let Located::Key(key) = located { Some(key) } else { None };
+        let key = if let KeyLocation::Key(key) = located { Some(key) } else { None };
         AfterWrite::add(&mut parts.extensions, self.gate.after_write(key)?)
     }
 

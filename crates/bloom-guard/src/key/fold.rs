@@ -5,16 +5,19 @@ use std::{
     borrow::Cow,
     fmt,
     panic::{AssertUnwindSafe, RefUnwindSafe},
-    sync::Arc,
+    sync::{Arc, OnceLock},
 };
+
+use crate::Error;
 
 /// A fold keeps no state that a panic could leave half changed.
 type Own = Arc<AssertUnwindSafe<Box<dyn Fn(&str) -> String + Send + Sync>>>;
 
 /// A fold for each column, which only the database knows. It is learned once, before the first scan
 /// or poll, and the source's cursors change with it.
-pub(crate) trait Learned: Send + Sync + RefUnwindSafe {
-    fn is_known(&self) -> bool;
+pub(crate) trait LearnedFold: Send + Sync + RefUnwindSafe {
+    /// What each column is folded by.
+    fn collations(&self) -> Vec<Option<&str>>;
 
     fn apply<'a>(&self, column: usize, text: &'a str) -> Cow<'a, str>;
 }
@@ -23,18 +26,30 @@ pub(crate) trait Learned: Send + Sync + RefUnwindSafe {
 pub(crate) struct Fold {
     pub ignores_case: bool,
     own: Option<(Arc<str>, Own)>,
-    learned: Option<Arc<dyn Learned>>,
+    /// Clones share what one of them learns.
+    learned: Option<Arc<OnceLock<Arc<dyn LearnedFold>>>>,
 }
 
 impl Fold {
-    #[cfg(feature = "mysql")]
-    pub(crate) fn learned(learned: Arc<dyn Learned>) -> Self {
-        Self { learned: Some(learned), ..Self::default() }
+    /// Leaves this fold unknown until [`learn`](Self::learn) is called.
+    pub(crate) fn wait_for_database(&mut self) {
+        self.learned = Some(Arc::default());
     }
 
-    /// Until it is, a key can't be looked up anywhere.
+    pub(crate) fn learn(&self, fold: impl LearnedFold + 'static) -> Result<(), Error> {
+        let fold = Arc::new(fold);
+        let known = self.learned.as_ref().map(|slot| slot.get_or_init(|| fold.clone()));
+        if known.is_some_and(|known| known.collations() != fold.collations()) {
+            return Err(Error::setup(
+                "the key's collation has changed since this guard started. Fix: restart the service",
+            ));
+        }
+        Ok(())
+    }
+
+    /// While this is false, a key can't be looked up anywhere.
     pub(crate) fn is_known(&self) -> bool {
-        self.learned.as_ref().is_none_or(|learned| learned.is_known())
+        self.learned.as_ref().is_none_or(|learned| learned.get().is_some())
     }
 
     pub(crate) fn set_own(
@@ -45,7 +60,6 @@ impl Fold {
         self.own = Some((name.into(), Arc::new(AssertUnwindSafe(Box::new(fold)))));
     }
 
-    #[cfg(any(feature = "postgres", feature = "sqlite"))]
     pub(crate) fn has_own(&self) -> bool {
         self.own.is_some()
     }
@@ -64,7 +78,7 @@ impl Fold {
     }
 
     pub(crate) fn apply<'a>(&self, column: usize, text: &'a str) -> Cow<'a, str> {
-        if let Some(learned) = &self.learned {
+        if let Some(learned) = self.learned.as_ref().and_then(|learned| learned.get()) {
             return learned.apply(column, text);
         }
         let text = if self.ignores_case { fold_case(text) } else { text.into() };

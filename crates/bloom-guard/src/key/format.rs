@@ -37,7 +37,7 @@ fn unescape(part: &str) -> String {
 }
 
 #[derive(Clone, Copy)]
-pub(crate) struct FoldPanicked;
+pub(crate) struct FoldPanic;
 
 #[derive(Clone)]
 pub(crate) struct KeyFormat {
@@ -64,9 +64,9 @@ impl KeyFormat {
         }
     }
 
-    /// The same for a stored key. A panic in the user's fold must not end the task that follows.
-    pub(crate) fn folded_stored<'a>(&self, text: &'a str) -> Result<Cow<'a, str>, FoldPanicked> {
-        catch_unwind(|| self.folded(text)).map_err(|_| FoldPanicked)
+    /// Like `folded`, for a key from the database. A panic in the user's fold must not end the task that follows.
+    pub(crate) fn folded_stored<'a>(&self, text: &'a str) -> Result<Cow<'a, str>, FoldPanic> {
+        catch_unwind(|| self.folded(text)).map_err(|_| FoldPanic)
     }
 
     /// Passes on the filter's bytes for a request's key.
@@ -82,12 +82,12 @@ impl KeyFormat {
         }
     }
 
-    /// The same for a key from the log. Text that does not parse can equal no key.
+    /// Passes on the filter's bytes for a key from the log. Text that does not parse can equal no key.
     pub(crate) fn with_logged(
         &self,
         text: &str,
         use_bytes: impl FnOnce(&[u8]),
-    ) -> Result<(), FoldPanicked> {
+    ) -> Result<(), FoldPanic> {
         match self.kinds.as_one() {
             KeyKind::Integer => {
                 _ = text.parse::<i128>().map(|key| self.with_key(&(key as u64), use_bytes))
@@ -98,13 +98,13 @@ impl KeyFormat {
         Ok(())
     }
 
-    /// The same for a key from a scan, which lacks only the fold.
+    /// Passes on the filter's bytes for a key from a scan, which lacks only the fold.
     #[inline]
     pub(crate) fn with_scanned(
         &self,
         bytes: &[u8],
         use_bytes: impl FnOnce(&[u8]),
-    ) -> Result<(), FoldPanicked> {
+    ) -> Result<(), FoldPanic> {
         if self.fold.is_none() || self.kinds.as_one() != KeyKind::Text {
             use_bytes(bytes);
         } else if let Ok(text) = str::from_utf8(bytes) {
@@ -113,7 +113,7 @@ impl KeyFormat {
         Ok(())
     }
 
-    /// Whether the key is one column, taken as it is.
+    /// True if the key is one column, taken as it is.
     #[inline]
     pub(crate) fn is_plain(&self) -> bool {
         self.kinds.len() == 1 && self.fold.is_none()
@@ -154,7 +154,7 @@ mod tests {
             let swap = |text: &str| text.replace('/', "0").replace('1', "/");
             let mut fold = Fold::default();
             fold.set_own("swap", swap);
-            let format = KeyFormat { kinds: KeyKinds::of::<(String, i64, String)>(), fold };
+            let format = KeyFormat { kinds: KeyKinds::of::<(String, i64, String)>().unwrap(), fold };
             let folded = spell(&(swap(&a), 1_i64, swap(&b)));
             prop_assert_eq!(format.folded(&spell(&(a, 1_i64, b))).into_owned(), folded);
         }

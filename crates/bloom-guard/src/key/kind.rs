@@ -4,16 +4,14 @@ use std::{fmt, ops::Deref};
 
 use serde::{Deserialize, Serialize};
 
-use super::{ColumnType, RowKey};
+use super::{ColumnType, Parts};
 
 pub(crate) const MAX_COLUMNS: usize = 3;
 
-/// What a key column holds.
+/// What a key column holds. [`Gate::key_kinds`](crate::Gate::key_kinds) lists them.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
-// Only the `bloom-guard` program needs this, so it is no part of the API.
-#[doc(hidden)]
 pub enum KeyKind {
     /// Its key is an `i32`, `i64`, `u32` or `u64`.
     Integer,
@@ -44,7 +42,6 @@ pub(crate) enum KeyKinds {
 
 impl KeyKinds {
     /// `None` for no columns, or too many.
-    #[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
     pub(crate) fn new(kinds: &[KeyKind]) -> Option<Self> {
         match *kinds {
             [a] => Some(Self::One(a)),
@@ -54,17 +51,17 @@ impl KeyKinds {
         }
     }
 
-    pub(crate) fn of<K: RowKey>() -> Self {
-        let kind = |index: usize| match K::TYPES[index] {
-            ColumnType::I32 | ColumnType::I64 => KeyKind::Integer,
-            ColumnType::Uuid => KeyKind::Uuid,
-            ColumnType::Text => KeyKind::Text,
-        };
-        match K::TYPES.len() {
-            1 => Self::One(kind(0)),
-            2 => Self::Two([0, 1].map(kind)),
-            _ => Self::Three([0, 1, 2].map(kind)),
+    /// `None` if only the table can say.
+    pub(crate) fn of<K: Parts>() -> Option<Self> {
+        let mut kinds = [KeyKind::Text; MAX_COLUMNS];
+        for (kind, column) in kinds.iter_mut().zip(K::TYPES) {
+            *kind = match column {
+                ColumnType::I32 | ColumnType::I64 => KeyKind::Integer,
+                ColumnType::Uuid => KeyKind::Uuid,
+                ColumnType::Text => KeyKind::Text,
+            };
         }
+        Self::new(&kinds[..K::TYPES.len()])
     }
 
     /// Sources report a key of several columns as one text.

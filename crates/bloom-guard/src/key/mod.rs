@@ -1,5 +1,6 @@
 //! Keys: their types, the one text that stands for each, and folds.
 
+mod any;
 mod fold;
 mod format;
 mod kind;
@@ -9,19 +10,12 @@ use std::fmt;
 
 use uuid::Uuid;
 
-#[cfg(feature = "postgres")]
-pub(crate) use self::fold::fold_case;
-pub use self::kind::KeyKind;
+pub use self::{any::AnyKey, kind::KeyKind};
 pub(crate) use self::{
-    fold::Fold,
-    format::{KeyFormat, spell},
+    fold::{Fold, LearnedFold, fold_case},
+    format::{KeyFormat, join_parts, spell, split_parts},
     kind::{KeyKinds, MAX_COLUMNS},
     packed::PackedKeys,
-};
-#[cfg(feature = "mysql")]
-pub(crate) use self::{
-    fold::Learned,
-    format::{join_parts, split_parts},
 };
 
 /// What identifies a row: an integer of 32 or 64 bits, a [`Uuid`], a `String`, or a newtype of one.
@@ -55,7 +49,7 @@ pub trait Key: Clone + Send + Sync + 'static {
 }
 
 /// What a guard looks rows up by: a [`Key`], or a tuple of two or three for a key of several
-/// columns, such as `(OrgId, String)`. This trait is sealed.
+/// columns, such as `(OrgId, String)`, or an [`AnyKey`]. This trait is sealed.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not a bloom-guard key",
     note = "use `i32`, `i64`, `u32`, `u64`, `Uuid`, `String` or a tuple of two or three of them, or implement \
@@ -65,9 +59,14 @@ pub trait Key: Clone + Send + Sync + 'static {
 pub trait RowKey: Parts {}
 
 pub(crate) trait Parts: Clone + Send + Sync + 'static {
+    /// Empty if only the table can say.
     const TYPES: &'static [ColumnType];
 
     fn parts(&self) -> impl AsRef<[Part<'_>]>;
+
+    fn kinds(&self) -> KeyKinds {
+        KeyKinds::of::<Self>().unwrap_or(KeyKinds::One(KeyKind::Text))
+    }
 }
 
 /// A column type whose values each have one spelling.

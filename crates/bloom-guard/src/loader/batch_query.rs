@@ -7,7 +7,8 @@ const PLACE: &str = "bloom_guard_place";
 /// `None` if it has quoting that is not read here, so that a parameter could be mistaken.
 pub(super) fn for_many(query: &str, parts: usize) -> Option<String> {
     let list = |prefix: &str| (1..=parts).map(|n| format!("{prefix}{n}")).collect::<Vec<_>>();
-    let (arrays, columns) = (list("$").join(", "), list(PART).join(", "));
+    let arrays = list("$").join(", ");
+    let columns = list(PART).join(", ");
     Some(format!(
         "SELECT found.*, {PLACE}
            FROM unnest({arrays}) WITH ORDINALITY bloom_guard_keys ({columns}, {PLACE}),
@@ -19,7 +20,8 @@ pub(super) fn for_many(query: &str, parts: usize) -> Option<String> {
 const PART: &str = "bloom_guard_part_";
 
 fn with_columns(query: &str) -> Option<String> {
-    let (mut rewritten, mut rest) = (String::new(), query);
+    let mut rewritten = String::new();
+    let mut rest = query;
     while let Some(first) = rest.chars().next() {
         let through = |end: &str, from: usize| Some(rest[from..].find(end)? + from + end.len());
         let is_word = |c: char| c.is_alphanumeric() || c == '_' || c == '$' || !c.is_ascii();

@@ -48,7 +48,6 @@ where
 /// What tells one loader from another.
 pub(crate) enum LoaderIdentity {
     /// This text says all that it does.
-    #[cfg_attr(not(feature = "postgres"), expect(dead_code, reason = "only `PgLoader` has one"))]
     Query(String),
     /// Its type's name and id, which mean the same only within one build of the program.
     Code(String, TypeId),
@@ -59,7 +58,7 @@ pub(crate) trait Load<K, V>: Send + Sync + 'static {
         LoaderIdentity::Code(type_name::<Self>().into(), TypeId::of::<Self>())
     }
 
-    /// Whether it may read something that lacks the latest commits, such as a standby.
+    /// True if it may read something that lacks the latest commits, such as a standby.
     fn may_lag(&self) -> bool {
         true
     }

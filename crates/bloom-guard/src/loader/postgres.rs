@@ -26,8 +26,8 @@ use crate::{
     BoxError, Error, RowKey,
     key::{ColumnType, Part},
     source::{
-        postgres::{Connection as OwnConnection, ON_PRIMARY},
-        sql_state,
+        postgres::{ON_PRIMARY, Session},
+        sql::sql_state,
     },
 };
 
@@ -62,7 +62,7 @@ pub struct PgLoader<V> {
     query: SqlStr,
     /// The query inside one that fails on a standby.
     checked_query: SqlStr,
-    /// The same for many keys, if the query can be rewritten.
+    /// The checked query for many keys, if the query can be rewritten.
     batch_query: OnceLock<Option<SqlStr>>,
     /// Cleared if the query can't be a subquery. It then runs in a transaction that no standby begins.
     is_nestable: AtomicBool,
@@ -126,7 +126,8 @@ impl<V: for<'r> FromRow<'r, PgRow> + Send + Unpin> PgLoader<V> {
         query: SqlStr,
         keys: &[K],
     ) -> Result<Option<Vec<Row<V>>>, BoxError> {
-        let (arrays, mut running) = (arrays(keys)?, Running::begin(self).await?);
+        let arrays = arrays(keys)?;
+        let mut running = RunningQuery::begin(self).await?;
         let found = sqlx::query_with(query, arrays).fetch_all(running.connection()?).await;
         running.end();
         if sql_state(&found)
@@ -168,7 +169,10 @@ fn arguments(key: &impl RowKey) -> Result<Option<PgArguments>, BoxError> {
 fn arrays<K: RowKey>(keys: &[K]) -> Result<PgArguments, BoxError> {
     let mut arguments = PgArguments::default();
     for (column, column_type) in K::TYPES.iter().enumerate() {
-        let (mut narrow, mut wide, mut uuids, mut texts) = (vec![], vec![], vec![], vec![]);
+        let mut narrow = vec![];
+        let mut wide = vec![];
+        let mut uuids = vec![];
+        let mut texts = vec![];
         for key in keys {
             match key.parts().as_ref()[column] {
                 Part::I32(number) => narrow.push(number),
@@ -233,7 +237,8 @@ where
     V: for<'r> FromRow<'r, PgRow> + Send + Unpin + 'static,
 {
     fn identity(&self) -> LoaderIdentity {
-        let (pool, query) = (self.pool.connect_options(), &self.query.as_str()[self.mark.len()..]);
+        let pool = self.pool.connect_options();
+        let query = &self.query.as_str()[self.mark.len()..];
         LoaderIdentity::Query(serde_json::json!([query, pool.get_options()]).to_string())
     }
 
@@ -245,7 +250,7 @@ where
     fn load(&self, key: K) -> BoxFuture<'_, Row<V>> {
         Box::pin(async move {
             let Some(arguments) = arguments(&key)? else { return Ok(None) };
-            let mut running = Running::begin(self).await?;
+            let mut running = RunningQuery::begin(self).await?;
             let row = self.fetch(running.connection()?, arguments).await;
             running.end();
             row
@@ -258,6 +263,9 @@ where
 
     fn check(&self) -> BoxFuture<'_, Result<(), Error>> {
         Box::pin(async {
+            if K::TYPES.is_empty() {
+                return Err(Error::setup("a `PgLoader` takes no `AnyKey`. Fix: load by a closure"));
+            }
             let mut connection = self.pool.acquire().await?;
             let is_standby = AssertSqlSafe(format!("{ON_PRIMARY} SELECT pg_is_in_recovery()"));
             if sqlx::query_scalar(is_standby).fetch_one(&mut *connection).await? {
@@ -287,13 +295,13 @@ where
 
 /// A query in flight. If it is abandoned, its connection may be dead, and would keep its place in
 /// the pool for good. Or the server may still be at work, and must be told to stop.
-struct Running<'a, V> {
+struct RunningQuery<'a, V> {
     loader: &'a PgLoader<V>,
     connection: Option<PoolConnection<Postgres>>,
     since: Instant,
 }
 
-impl<'a, V> Running<'a, V> {
+impl<'a, V> RunningQuery<'a, V> {
     async fn begin(loader: &'a PgLoader<V>) -> sqlx::Result<Self> {
         let connection = Some(loader.pool.acquire().await?);
         Ok(Self { loader, connection, since: Instant::now() })
@@ -308,7 +316,7 @@ impl<'a, V> Running<'a, V> {
     }
 }
 
-impl<V> Drop for Running<'_, V> {
+impl<V> Drop for RunningQuery<'_, V> {
     fn drop(&mut self) {
         let Some(connection) = self.connection.take() else { return };
         drop(connection.detach());
@@ -323,7 +331,7 @@ impl<V> Drop for Running<'_, V> {
         if let Ok(runtime) = Handle::try_current() {
             runtime.spawn(timeout(CANCEL_DEADLINE, async move {
                 // The pool may be full of such queries.
-                let mut connection = OwnConnection::open(&pool).await?.raw;
+                let mut connection = Session::open(&pool).await?.raw;
                 Ok::<_, Error>(cancel.execute(&mut connection).await?)
             }));
         }

@@ -26,7 +26,16 @@ use crate::{
 /// Refreshes of the local tier must leave most of the limit on lookups to requests.
 const MAX_REFRESHES: usize = 4;
 
-/// A [`ReadThrough`] that is not started yet.
+/// A [`ReadThrough`] that is not started yet. [`Gate::read_through`] makes one.
+///
+/// ```
+/// # #[tokio::main] async fn main() -> Result<(), bloom_guard::Error> {
+/// # let table = bloom_guard::MemoryTable::<i64, String>::new("products");
+/// # let gate = bloom_guard::Gate::builder(table.clone()).start().await?;
+/// let names = gate.read_through(bloom_guard::MemoryCache::new(1 << 20), table);
+/// let names = names.value_ttl(std::time::Duration::from_secs(600)).start().await?;
+/// # Ok(()) }
+/// ```
 #[must_use = "call `.start().await` to get the read-through"]
 pub struct ReadThroughBuilder<K, V> {
     gate: Gate<K>,
@@ -154,8 +163,10 @@ impl<K: RowKey, V: DeserializeOwned + 'static> ReadThroughBuilder<K, V> {
         // The tier may copy a value at the very end of its life in the store.
         let value = value_ttl - local.as_ref().map_or(Duration::ZERO, |local| local.lifetime);
         let lifetimes = Lifetimes { value, placeholder: placeholder_ttl, lease };
-        let (pace, demand) = (gate.pace(), subscription.demand().clone());
-        let (name, format) = (controls.name(), gate.format().clone());
+        let pace = gate.pace();
+        let demand = subscription.demand().clone();
+        let name = controls.name();
+        let format = gate.format().clone();
         let identity = match store.is_shared() {
             true => identity::of::<V>(&format, loader.identity(), loader_version.as_deref()).await,
             false => String::new(),
@@ -163,7 +174,8 @@ impl<K: RowKey, V: DeserializeOwned + 'static> ReadThroughBuilder<K, V> {
         let cache = SyncedCache::new(name, format, store, cache_deadline, lifetimes, pace, demand);
         let cache = Arc::new(cache.with_local_tier(local).with_lagging_loader(loader.may_lag()));
         let table = gate.table().clone();
-        let (address, has_joins) = (table.address.clone(), table.has_joins);
+        let address = table.address.clone();
+        let has_joins = !table.description.joined.is_empty();
         let upstream = Upstream { subscription, identity, address, has_joins };
         let follower = CacheFollower::connect(cache.clone(), upstream).await?;
         let tasks = Tasks::default();
@@ -171,7 +183,8 @@ impl<K: RowKey, V: DeserializeOwned + 'static> ReadThroughBuilder<K, V> {
         cache.first_sync().await.or_else(Error::unless_outage)?;
         tasks.spawn(report_metrics(controls.clone(), cache.clone()));
         gate.add_cache(&cache);
-        let (flights, refreshes) = (Flights::new(), Arc::new(Semaphore::new(MAX_REFRESHES)));
+        let flights = Flights::new();
+        let refreshes = Arc::new(Semaphore::new(MAX_REFRESHES));
         let stages =
             Arc::new(Stages { cache, table, loader, batch_loader, controls, flights, refreshes });
         Ok(ReadThrough(Arc::new(Inner { gate, stages, tasks })))

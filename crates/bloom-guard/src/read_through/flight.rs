@@ -1,142 +1,199 @@
-//! One key that has passed the gate. If the cache has no value, a flight confirms a placeholder,
-//! waits for another replica's load, or loads and fills.
+//! The state machine of a miss. A **flight** takes one key or many from what the cache holds to an
+//! answer. It is a task of its own, so it goes on for the others if its first caller hangs up.
+//!
+//! ```text
+//! read the cache ─▶ a step for each key ─┬─▶ answer
+//!       ▲                                ├─▶ one query for all ─▶ fill the cache ─▶ answer
+//!       └────────── wait, or reread ◀────┘
+//! ```
 
-use std::{sync::Arc, time::Duration};
+use std::{mem, sync::Arc, time::Duration};
 
-use tokio::time::{Instant, sleep};
+use tokio::{
+    sync::oneshot,
+    time::{Instant, sleep},
+};
+use tracing::Instrument;
 
-use super::lookup::{Answer, Answered, Lookup, Stages};
+use super::{
+    flights::Leader,
+    lookup::{Answer, Lookup, Reply, Stages},
+};
 use crate::{
-    Outcome, RowKey,
-    cache::{CacheKey, Claim, Confirmation, Lease, Seen, Slot, Value},
+    RowKey,
+    cache::{CacheKey, Claim, Confirmation, Lease, Sighting, Slot, SyncedCache, Value},
     limit::Share,
     timing::Backoff,
 };
 
-impl<K: RowKey, V: Value> Stages<K, V> {
-    /// The local tier, then the store, then the loader.
-    pub(super) async fn read(self: &Arc<Self>, key: &K, share: Share) -> Answered<V> {
-        let (cache_key, arrival) = (CacheKey::new(key, &self.cache.format), Instant::now());
-        match self.read_local(key, &cache_key, arrival) {
-            Some(answer) => Ok(answer),
-            None => self.read_store(key, &cache_key, share, arrival).await,
-        }
-    }
+/// A key that has passed the gate.
+#[derive(Clone)]
+pub(super) struct Request<K> {
+    pub key: K,
+    pub cache_key: CacheKey,
+    pub share: Share,
+}
 
-    pub(super) fn read_local(
-        self: &Arc<Self>,
-        key: &K,
-        cache_key: &CacheKey,
-        arrival: Instant,
-    ) -> Option<Answer<V>> {
-        let value = self.cache.read_local(cache_key, arrival, || self.refresh(key, cache_key))?;
-        self.controls.telemetry.local_hits.add();
-        Some(Answer::cached(value, arrival))
-    }
-
-    async fn read_store(
-        self: &Arc<Self>,
-        key: &K,
-        cache_key: &CacheKey,
-        share: Share,
-        arrival: Instant,
-    ) -> Answered<V> {
-        // This goes round at most twice, since the second flight begins after the request's arrival.
-        loop {
-            let seen = match self.cache.read(cache_key).await {
-                Seen::Value(value) => return Ok(Answer::cached(value, arrival)),
-                seen => seen,
-            };
-            let flight =
-                || Flight::new(self.clone(), key.clone(), cache_key.clone(), share).run(seen);
-            // Boxed, so that a hit's future stays small enough for the allocator's fast path.
-            let answer = Box::pin(self.flights.join(&cache_key.spelling, flight)).await?;
-            if answer.as_of >= arrival {
-                return Ok(answer);
-            }
-        }
-    }
-
-    /// Reads a key again in the background, while the local tier still serves it. Returns `false`
-    /// if too many others are being refreshed.
-    fn refresh(self: &Arc<Self>, key: &K, cache_key: &CacheKey) -> bool {
-        let Ok(turn) = self.refreshes.clone().try_acquire_owned() else { return false };
-        let (stages, key, cache_key) = (self.clone(), key.clone(), cache_key.clone());
-        tokio::spawn(async move {
-            let answer = stages.read_store(&key, &cache_key, Share::Full, Instant::now()).await;
-            // The tier takes values only from the store, which has this one by now.
-            if answer.is_ok_and(|answer| answer.outcome == Outcome::Database) {
-                stages.cache.read::<V>(&cache_key).await;
-            }
-            drop(turn);
-        });
-        true
+impl<K: RowKey> Request<K> {
+    pub(super) fn new(key: &K, share: Share, cache: &SyncedCache) -> Self {
+        Self { key: key.clone(), cache_key: CacheKey::new(key, &cache.format), share }
     }
 }
 
-struct Flight<K, V> {
+/// A key that this flight must answer.
+pub(super) struct Miss<K, V> {
+    /// Its index among its caller's keys.
+    pub at: usize,
+    pub request: Request<K>,
+    pub leader: Leader<Answer<V>>,
+}
+
+/// What a key needs next, given what the cache holds for it.
+enum Step<V> {
+    /// The cache has a value, or a placeholder that a fresh poll has confirmed.
+    Answer(Answer<V>),
+    /// The log has changed since its placeholder was read.
+    Reread,
+    /// Another replica is loading it.
+    Wait,
+    /// Take the lease on this entry, and load the row into it.
+    Claim(Slot),
+    /// Another load is overdue, and whichever ends first fills its lease.
+    Fill(Lease),
+    /// Load the row, and cache nothing.
+    Bypass,
+}
+
+/// Each with its key's index.
+type Replies<V> = Vec<(usize, Reply<V>)>;
+
+pub(super) struct Flight<K, V> {
     stages: Arc<Stages<K, V>>,
-    key: K,
-    cache_key: CacheKey,
-    share: Share,
-    began: Instant,
+    misses: Vec<Miss<K, V>>,
+    /// Its answers are good for all requests that arrived by then.
+    since: Instant,
+    /// A batch gets its rows here, so that it need not wait for the cache to be filled.
+    early_replies: Option<oneshot::Sender<Replies<V>>>,
 }
 
-impl<K, V> Flight<K, V>
-where
-    K: RowKey,
-    V: Value,
-{
-    fn new(stages: Arc<Stages<K, V>>, key: K, cache_key: CacheKey, share: Share) -> Self {
-        Self { stages, key, cache_key, share, began: Instant::now() }
-    }
-
-    async fn run(self, mut seen: Seen<V>) -> Answered<V> {
-        let cache = &self.stages.cache;
-        let mut backoff = Backoff::new(Duration::from_millis(1), Duration::from_millis(25));
-        let mut read_at = self.began;
-        while self.began.elapsed() <= cache.lifetimes.lease {
-            match seen {
-                Seen::Value(value) => return Ok(Answer::cached(value, read_at)),
-                Seen::Placeholder(slot) if self.stages.uses_placeholders() => {
-                    match cache.confirm(&slot, self.began).await {
-                        Confirmation::Absent => {
-                            return Ok(Answer::placeholder(self.began));
-                        }
-                        Confirmation::Outdated => {}
-                        Confirmation::Unverifiable => return self.load(Share::Reduced, None).await,
-                    }
-                }
-                Seen::Placeholder(slot) | Seen::Miss(slot) => {
-                    if let Some(answer) = self.load_into(slot).await {
-                        return answer;
-                    }
-                }
-                Seen::Overdue(lease) => return self.load(self.share, Some(lease)).await,
-                Seen::Leased => sleep(backoff.next()).await,
-                Seen::Bypassed => break,
-            }
-            read_at = Instant::now();
-            seen = cache.read(&self.cache_key).await;
+impl<K: RowKey, V: Value> Flight<K, V> {
+    /// Returns the replies that are there before the flight ends.
+    pub(super) async fn start(
+        stages: &Arc<Stages<K, V>>,
+        misses: Vec<(Miss<K, V>, Sighting<V>)>,
+        since: Instant,
+    ) -> Replies<V> {
+        let (sender, replies) = oneshot::channel();
+        let (misses, sightings): (Vec<_>, _) = misses.into_iter().unzip();
+        let early_replies = Some(sender).filter(|_| misses.len() > 1);
+        if !misses.is_empty() {
+            let flight = Self { stages: stages.clone(), misses, since, early_replies };
+            tokio::spawn(flight.run(sightings).in_current_span());
         }
-        self.load(self.share, None).await
+        replies.await.unwrap_or_default()
     }
 
-    async fn load(&self, share: Share, lease: Option<Lease>) -> Answered<V> {
-        Lookup::admit(&self.stages, share).await?.load_one(&self.key, lease).await
+    async fn run(mut self, mut sightings: Vec<Sighting<V>>) {
+        let mut backoff = Backoff::new(Duration::from_millis(1), Duration::from_millis(25));
+        let gives_up_at = Instant::now() + self.stages.cache.lifetimes.lease;
+        let mut read_at = self.since;
+        loop {
+            let mut steps = Vec::new();
+            for (mut miss, sighting) in mem::take(&mut self.misses).into_iter().zip(sightings) {
+                match self.step(&mut miss.request, sighting, read_at).await {
+                    Step::Answer(answer) => miss.leader.finish(Ok(answer)),
+                    step => {
+                        self.misses.push(miss);
+                        steps.push(step);
+                    }
+                }
+            }
+            let is_late = Instant::now() > gives_up_at;
+            if steps.is_empty() {
+                return;
+            } else if !is_late && steps.iter().all(|step| matches!(step, Step::Wait)) {
+                sleep(backoff.next()).await;
+            } else if is_late || !steps.iter().any(|step| matches!(step, Step::Reread)) {
+                // One more key in a query costs less than waiting for another replica's load of it.
+                self.load(steps, is_late).await;
+            }
+            let keys: Vec<_> = self.misses.iter().map(|miss| &miss.request.cache_key).collect();
+            read_at = Instant::now();
+            sightings = self.stages.cache.read_many(&keys).await;
+        }
     }
 
-    /// `None` if someone else got to the slot first.
-    async fn load_into(&self, slot: Slot) -> Option<Answered<V>> {
-        let lookup = match Lookup::admit(&self.stages, self.share).await {
-            Ok(lookup) => lookup,
-            Err(error) => return Some(Err(error)),
+    async fn step(
+        &self,
+        request: &mut Request<K>,
+        found: Sighting<V>,
+        read_at: Instant,
+    ) -> Step<V> {
+        match found {
+            Sighting::Value(value) => Step::Answer(Answer::cached(value, read_at)),
+            Sighting::Placeholder(slot) if self.stages.uses_placeholders() => {
+                match self.stages.cache.confirm(&slot, self.since).await {
+                    Confirmation::Absent => Step::Answer(Answer::placeholder(self.since)),
+                    Confirmation::Outdated => Step::Reread,
+                    Confirmation::Unverifiable => {
+                        request.share = Share::Reduced;
+                        Step::Bypass
+                    }
+                }
+            }
+            Sighting::Placeholder(slot) | Sighting::Miss(slot) => Step::Claim(slot),
+            Sighting::Overdue(lease) => Step::Fill(lease),
+            Sighting::Leased => Step::Wait,
+            Sighting::Bypassed => Step::Bypass,
+        }
+    }
+
+    /// Answers every key with one query, unless others have claimed all their entries just now.
+    async fn load(&mut self, steps: Vec<Step<V>>, is_late: bool) {
+        // Otherwise one real key would carry a flood past an open gate's limit.
+        let is_reduced = self.misses.iter().any(|miss| miss.request.share == Share::Reduced);
+        let share = if is_reduced { Share::Reduced } else { Share::Full };
+        let replies = match Lookup::admit(&self.stages, share).await {
+            Ok(lookup) => {
+                let (leases, is_contended) = self.claim(steps).await;
+                if is_contended && !is_late {
+                    return;
+                }
+                let keys = self.misses.iter().map(|miss| miss.request.key.clone()).collect();
+                let rows = lookup.load(keys, leases).await;
+                if let Some(early) = self.early_replies.take() {
+                    let places = self.misses.iter().map(|miss| miss.at);
+                    early.send(places.zip(rows.answers()).collect()).ok();
+                }
+                rows.store().await
+            }
+            Err(error) => vec![Err(error); self.misses.len()],
         };
-        let lease = match self.stages.cache.claim(vec![slot]).await.pop()? {
-            Claim::Granted(lease) => Some(lease),
-            Claim::Failed => None,
-            Claim::Contended => return None,
-        };
-        Some(lookup.load_one(&self.key, lease).await)
+        self.misses.drain(..).zip(replies).for_each(|(miss, reply)| miss.leader.finish(reply));
+    }
+
+    /// A lease for each key that can have one, and whether someone else got to every entry first.
+    async fn claim(&self, steps: Vec<Step<V>>) -> (Vec<Option<Lease>>, bool) {
+        let mut leases = Vec::new();
+        let mut slots = Vec::new();
+        for (at, step) in steps.into_iter().enumerate() {
+            leases.push(None);
+            match step {
+                Step::Claim(slot) => slots.push((at, slot)),
+                Step::Fill(lease) => leases[at] = Some(lease),
+                _ => {}
+            }
+        }
+        let (places, slots): (Vec<_>, _) = slots.into_iter().unzip();
+        let mut contended = 0;
+        for (at, claim) in places.into_iter().zip(self.stages.cache.claim(slots).await) {
+            match claim {
+                Claim::Granted(lease) => leases[at] = Some(lease),
+                Claim::Contended => contended += 1,
+                Claim::Failed => {}
+            }
+        }
+        let is_contended = contended == leases.len();
+        (leases, is_contended)
     }
 }

@@ -7,7 +7,6 @@ use std::{
 
 use ahash::AHashMap;
 use tokio::sync::watch;
-use tracing::Instrument;
 
 use crate::{
     Error, ErrorKind,
@@ -19,16 +18,16 @@ const MAX_WAITING: usize = 65_536;
 
 /// `None` until the flight has ended.
 type Slot<T> = Option<Result<T, Error>>;
-type Running<T> = Arc<Mutex<AHashMap<Arc<str>, watch::Receiver<Slot<T>>>>>;
+type FlightMap<T> = Arc<Mutex<AHashMap<Arc<str>, watch::Receiver<Slot<T>>>>>;
 
 pub(super) struct Flights<T> {
-    running: Running<T>,
+    running: FlightMap<T>,
     waiting: WaitLimit,
 }
 
 /// The duty to run a key's flight. Dropping it makes room for the next, however the flight ends.
 pub(super) struct Leader<T> {
-    running: Running<T>,
+    running: FlightMap<T>,
     key: Arc<str>,
     result: watch::Sender<Slot<T>>,
 }
@@ -63,23 +62,7 @@ impl<T> Drop for Leader<T> {
 
 impl<T> Flights<T> {
     pub(super) fn new() -> Self {
-        Self { running: Running::default(), waiting: WaitLimit::new(MAX_WAITING) }
-    }
-}
-
-impl<T: Clone + Send + Sync + 'static> Flights<T> {
-    /// Waits for the key's flight, or starts one. It is a task of its own, and goes on for the
-    /// others if its first caller hangs up.
-    pub(super) async fn join<F>(&self, key: &str, flight: impl FnOnce() -> F) -> Result<T, Error>
-    where
-        F: Future<Output = Result<T, Error>> + Send + 'static,
-    {
-        let (result, leader) = self.enter(key)?;
-        if let Some(leader) = leader {
-            let flight = flight();
-            tokio::spawn(async move { leader.finish(flight.await) }.in_current_span());
-        }
-        result.wait().await
+        Self { running: FlightMap::default(), waiting: WaitLimit::new(MAX_WAITING) }
     }
 
     /// Whoever finds no flight for the key must lead one.

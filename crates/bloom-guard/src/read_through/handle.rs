@@ -6,16 +6,12 @@ use serde::{Serialize, de::DeserializeOwned};
 use tokio::time::Instant;
 
 use super::{
-    batch::{self, Wanted},
-    lookup::{Answer, Answered, Lookup, Stages},
+    flight::Request,
+    lookup::{Answer, Lookup, Reply, Stages},
 };
 use crate::{
-    Error, Gate, Outcome, RowKey, Status,
-    cache::{CacheKey, LocalTier},
-    gate::Decision,
-    key::KeyFormat,
-    limit::Share,
-    sync::Tasks,
+    Error, Gate, Outcome, RowKey, Status, cache::LocalTier, gate::Decision, key::KeyFormat,
+    limit::Share, sync::Tasks,
 };
 
 const MAX_BATCH: usize = 500;
@@ -88,14 +84,10 @@ where
         let decided =
             gate.decide_many(valid(), arrival, || stages.cache.join_next_poll(arrival)).await;
         let passed = valid().zip(&decided).filter(|(_, decision)| **decision != Decision::Refused);
-        let wanted: Vec<_> = passed
-            .map(|(key, decision)| Wanted {
-                key,
-                cache_key: CacheKey::new(key, gate.format()),
-                share: decision.share(),
-            })
-            .collect();
-        let mut answers = batch::read(stages, &wanted, arrival).await.into_iter();
+        let request =
+            |(key, decision): (&K, &Decision)| Request::new(key, decision.share(), &stages.cache);
+        let requests: Vec<_> = passed.map(request).collect();
+        let mut answers = stages.read_many(&requests, arrival).await.into_iter();
         let mut decided = decided.into_iter();
         let row = |check: Result<(), Error>| {
             check.inspect_err(|_| gate.controls().telemetry.ended(Outcome::Invalid))?;
@@ -163,7 +155,7 @@ where
         self.count(decision, answer)
     }
 
-    fn count(&self, decision: Decision, answer: Answered<V>) -> Result<Option<Arc<V>>, Error> {
+    fn count(&self, decision: Decision, answer: Reply<V>) -> Result<Option<Arc<V>>, Error> {
         let telemetry = &self.0.gate.controls().telemetry;
         let Answer { row, outcome, .. } = answer.inspect_err(|error| telemetry.failed(error))?;
         telemetry.ended(outcome);
@@ -171,8 +163,9 @@ where
         Ok(row)
     }
 
-    async fn ask_loader(&self, key: &K, share: Share) -> Answered<V> {
-        Lookup::admit(&self.0.stages, share).await?.verbatim().load_one(key, None).await
+    async fn ask_loader(&self, key: &K, share: Share) -> Reply<V> {
+        let lookup = Lookup::admit(&self.0.stages, share).await?.verbatim();
+        lookup.load(vec![key.clone()], vec![None]).await.answers().remove(0)
     }
 }
 

@@ -16,13 +16,13 @@ use crate::{
     controls::Controls,
     limit::{Permit, Share},
     loader::{Load, LoadMany, Row},
-    source::Table,
+    source::TableHandle,
 };
 
 /// What stands behind the gate.
 pub(super) struct Stages<K, V> {
     pub cache: Arc<SyncedCache>,
-    pub table: Table,
+    pub table: TableHandle,
     pub loader: Box<dyn Load<K, V>>,
     /// The user's own query for many keys, in place of the loader's.
     pub batch_loader: Option<Box<LoadMany<K, V>>>,
@@ -52,7 +52,7 @@ pub(super) struct Answer<V> {
     pub as_of: Instant,
 }
 
-pub(super) type Answered<V> = Result<Answer<V>, Error>;
+pub(super) type Reply<V> = Result<Answer<V>, Error>;
 
 impl<V> Answer<V> {
     pub(super) fn cached(value: Arc<V>, as_of: Instant) -> Self {
@@ -80,28 +80,28 @@ pub(super) struct Lookup<K, V> {
     permit: Permit,
     deadline: Instant,
     share: Share,
-    /// Whether rows go through JSON, so that they are what a hit would give.
+    /// True if rows go through JSON, so that they are what a hit would give.
     is_like_a_hit: bool,
 }
 
 /// What a query gave for one key.
-struct Queried<V> {
-    answer: Answered<V>,
+struct QueryResult<V> {
+    answer: Reply<V>,
     /// The row as the cache would hold it, if it can.
     json: Option<Vec<u8>>,
     /// `None` if the row may be older than a change that has already been deleted from the cache.
     doubt: Option<Doubt>,
 }
 
-impl<V> Queried<V> {
+impl<V> QueryResult<V> {
     fn failed(error: Error, count: usize) -> Vec<Self> {
         (0..count).map(|_| Self { answer: Err(error.clone()), json: None, doubt: None }).collect()
     }
 }
 
 /// Answers that are not in the cache yet.
-pub(super) struct Loaded<V> {
-    rows: Vec<Queried<V>>,
+pub(super) struct LoadedRows<V> {
+    rows: Vec<QueryResult<V>>,
     leases: Leases,
 }
 
@@ -130,14 +130,9 @@ where
         Self { is_like_a_hit: false, ..self }
     }
 
-    pub(super) async fn load_one(self, key: &K, lease: Option<Lease>) -> Answered<V> {
-        let mut answers = self.load(vec![key.clone()], vec![lease]).await.store().await;
-        answers.pop().unwrap_or_else(|| Err(loader_failed("it gave no answer")))
-    }
-
     /// The query is a task that owns the permit. So a query that is given up on still counts until
     /// it ends, and a panic ends no more than that task.
-    pub(super) async fn load(self, keys: Vec<K>, leases: Vec<Option<Lease>>) -> Loaded<V> {
+    pub(super) async fn load(self, keys: Vec<K>, leases: Vec<Option<Lease>>) -> LoadedRows<V> {
         let Self { stages, permit, deadline, share, is_like_a_hit } = self;
         // A flood past an open gate would fill the cache with placeholders that nobody asks for again.
         let keeps_absence = stages.uses_placeholders() && share == Share::Full;
@@ -147,13 +142,13 @@ where
         let query = stages.clone().query(keys, leased, is_like_a_hit, permit);
         let mut query = tokio::spawn(query.in_current_span());
         match timeout_at(deadline, &mut query).await {
-            Ok(ended) => Loaded::new(ended, for_leases(leases)),
+            Ok(ended) => LoadedRows::new(ended, for_leases(leases)),
             Err(_) => {
                 tokio::spawn(
                     stages.clone().store_late(for_leases(leases), query).in_current_span(),
                 );
-                let rows = Queried::failed(stages.timed_out(), count);
-                Loaded { rows, leases: for_leases(vec![]) }
+                let rows = QueryResult::failed(stages.timed_out(), count);
+                LoadedRows { rows, leases: for_leases(vec![]) }
             }
         }
     }
@@ -170,12 +165,12 @@ where
         leased: Vec<Option<CacheKey>>,
         is_like_a_hit: bool,
         _permit: Permit,
-    ) -> Vec<Queried<V>> {
+    ) -> Vec<QueryResult<V>> {
         let unsettled = self.unsettled(&leased).await;
         let sent_at = Instant::now();
         let rows = timeout(self.controls.limit.abandon_after(), self.rows(&keys));
         let (Ok(rows), doubts) = tokio::join!(rows, self.cache.doubts(&leased)) else {
-            return Queried::failed(self.timed_out(), keys.len());
+            return QueryResult::failed(self.timed_out(), keys.len());
         };
         let is_settled =
             |key: &CacheKey| unsettled.as_ref().is_some_and(|all| !all.contains(key.name()));
@@ -185,7 +180,11 @@ where
                 _ => None,
             };
             let answer = row.map(|row| Answer::loaded(row, sent_at));
-            Queried { answer, json, doubt: doubt.filter(|_| key.as_ref().is_some_and(is_settled)) }
+            QueryResult {
+                answer,
+                json,
+                doubt: doubt.filter(|_| key.as_ref().is_some_and(is_settled)),
+            }
         });
         queried.collect()
     }
@@ -194,7 +193,10 @@ where
     /// is not known.
     async fn unsettled(&self, leased: &[Option<CacheKey>]) -> Option<HashSet<String>> {
         let spellings: Vec<_> = leased.iter().flatten().map(|key| &*key.spelling).collect();
-        let stored = self.table.unsettled(&spellings).await?;
+        if spellings.is_empty() {
+            return Some(HashSet::new());
+        }
+        let stored = self.table.access.unsettled(&spellings).await?;
         Some(stored.iter().map(|key| self.cache.format.folded(key).into_owned()).collect())
     }
 
@@ -206,7 +208,8 @@ where
             Ok(json)
         });
         let warn = |cause: &serde_json::Error| {
-            let (name, kind) = (type_name::<V>(), cause.classify());
+            let name = type_name::<V>();
+            let kind = cause.classify();
             self.cache.warn(format_args!(
                 "a value is not cached, since it does not decode from its own JSON ({kind:?} error). \
                  Fix: see that `{name}` survives serde_json"
@@ -231,7 +234,8 @@ where
                     return rows.into_iter().map(described).collect();
                 }
                 Ok(Some(rows)) => {
-                    let (rows, keys) = (rows.len(), keys.len());
+                    let rows = rows.len();
+                    let keys = keys.len();
                     return failed(loader_failed(format!(
                         "it gave {rows} answers for {keys} keys"
                     )));
@@ -248,9 +252,13 @@ where
     }
 
     /// Without this, a cache that is cold while the database is slow would never warm.
-    async fn store_late(self: Arc<Self>, mut leases: Leases, query: JoinHandle<Vec<Queried<V>>>) {
+    async fn store_late(
+        self: Arc<Self>,
+        mut leases: Leases,
+        query: JoinHandle<Vec<QueryResult<V>>>,
+    ) {
         self.cache.make_overdue(&mut leases.leases, self.controls.limit.abandon_after()).await;
-        Loaded::new(query.await, leases).store().await;
+        LoadedRows::new(query.await, leases).store().await;
     }
 
     pub(super) fn timed_out(&self) -> Error {
@@ -258,17 +266,17 @@ where
     }
 }
 
-impl<V> Loaded<V> {
-    fn new(ended: Result<Vec<Queried<V>>, JoinError>, leases: Leases) -> Self {
-        let panicked = |cause| Queried::failed(loader_failed(cause), leases.leases.len());
+impl<V> LoadedRows<V> {
+    fn new(ended: Result<Vec<QueryResult<V>>, JoinError>, leases: Leases) -> Self {
+        let panicked = |cause| QueryResult::failed(loader_failed(cause), leases.leases.len());
         Self { rows: ended.unwrap_or_else(panicked), leases }
     }
 
-    pub(super) fn answers(&self) -> Vec<Answered<V>> {
+    pub(super) fn answers(&self) -> Vec<Reply<V>> {
         self.rows.iter().map(|row| row.answer.clone()).collect()
     }
 
-    pub(super) async fn store(self) -> Vec<Answered<V>> {
+    pub(super) async fn store(self) -> Vec<Reply<V>> {
         let Self { rows, leases: Leases { cache, leases, keeps_absence } } = self;
         let endings = rows.iter().map(|row| match (&row.answer, &row.json, row.doubt) {
             (_, Some(json), Some(doubt)) => Ending::Value(json, doubt),
@@ -279,7 +287,7 @@ impl<V> Loaded<V> {
         });
         let filled_at = Instant::now();
         let mut stood = cache.end(&leases, endings.collect()).await.into_iter();
-        let answers = rows.into_iter().map(|Queried { answer, doubt, .. }| {
+        let answers = rows.into_iter().map(|QueryResult { answer, doubt, .. }| {
             // If the lease stood, the value is as good as one read from the cache just now.
             let is_current = stood.next() == Some(true) && doubt.is_some();
             answer.map(|answer| match answer.row {

@@ -1,12 +1,12 @@
 //! A gate, a cache and a loader, one behind the other. `ReadThrough::read` is the way of a request.
 
-mod batch;
 mod builder;
 mod flight;
 mod flights;
 mod handle;
 mod identity;
 mod lookup;
+mod read;
 #[cfg(test)]
 mod tests;
 

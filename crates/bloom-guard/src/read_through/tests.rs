@@ -7,7 +7,7 @@ use tokio::time::{Instant, sleep};
 
 use crate::{
     CacheState, Error, ErrorKind, Gate, Outcome, ReadThrough, ReadThroughBuilder,
-    cache::fake::FakeStore, source::fake::Fake,
+    cache::fake::FakeStore, source::memory::fake::Fake,
 };
 
 type Replica = ReadThrough<i64, String>;
@@ -97,7 +97,8 @@ mod flight {
     #[tokio::test(start_paused = true)]
     async fn a_slow_load_fails_at_the_deadline_and_the_next_replica_loads_for_itself() {
         let world = world();
-        let (stuck, other) = (replica(&world, Duration::MAX).await, replica(&world, LOAD).await);
+        let stuck = replica(&world, Duration::MAX).await;
+        let other = replica(&world, LOAD).await;
         let began = Instant::now();
         let behind = async {
             sleep(LOAD * 10).await;
@@ -286,7 +287,8 @@ mod local_tier {
         let world = world();
         let replica = primed(&world).await;
         world.0.state().rows.insert(1, "unlogged");
-        let (began, mut reads) = (Instant::now(), 2);
+        let began = Instant::now();
+        let mut reads = 2;
         while began.elapsed() < TTL * 3 {
             let is_old = value(&replica, 1).await.unwrap() == "old";
             assert!(!is_old || began.elapsed() < TTL * 11 / 10);

@@ -1,53 +1,31 @@
-//! Where keys come from: a scan of all of them, and a log of what changed since.
+//! Where keys come from: a scan of all of them, and a log of what has changed since.
 //!
-//! ```text
-//! Table ─┬ Subscription ─┬ poller: one connection and one poll for a whole database
-//!        │               └ spare connections: checks, backlogs and pruning
-//!        └ Scanner ─ Scan: queued, each on a connection of its own
-//! ```
+//! | folder | holds | uses |
+//! |---|---|---|
+//! | `driver` | what any database must do: three traits, and the types that they speak in | |
+//! | `engine` | what is written once: connections, deadlines, pacing, the shared poll, diagnoses | `driver` |
+//! | `postgres`, `mysql`, `sqlite`, `memory` | one kind of database each | never one another |
 //!
-//! A kind of database implements the two traits in `database.rs`, and gets all the rest.
+//! `database.rs` and `table.rs` are what users hold.
 
-mod best_effort;
-mod change;
-mod cursor;
+mod any;
 mod database;
-mod deadline;
-#[cfg(test)]
-pub(crate) mod fake;
-#[cfg(any(feature = "mysql", feature = "postgres"))]
-mod fault;
-mod handle;
-mod managed;
+mod driver;
+mod engine;
+pub(crate) mod memory;
 #[cfg(feature = "mysql")]
 pub(crate) mod mysql;
-mod pacing;
-mod poller;
 #[cfg(feature = "postgres")]
 pub(crate) mod postgres;
-mod scanner;
-mod spares;
-#[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
-mod sql;
 #[cfg(feature = "sqlite")]
 pub(crate) mod sqlite;
-mod subscription;
 mod table;
-#[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
-mod tables;
-#[cfg(any(feature = "mysql", feature = "postgres"))]
-mod trial;
 
-#[cfg(any(feature = "mysql", feature = "postgres"))]
-pub use self::fault::Fault;
-#[cfg(feature = "postgres")]
-pub(crate) use self::sql::{identifier, sql_state};
-pub use self::{best_effort::BestEffortFeed, table::Source};
-pub(crate) use self::{
-    change::{Interest, Lost, Needs, Op, Polled},
-    cursor::{Cursor, Position},
-    pacing::{Demand, LINGER, Schedule},
-    scanner::{ScanSize, Scanner},
-    subscription::{PollTime, Subscription},
-    table::{Table, ToTable},
+pub(crate) use self::table::ToHandle;
+pub use self::{
+    any::AnyDatabase,
+    database::Database,
+    driver::Fault,
+    table::{Source, Table, TableSetup},
 };
+pub(crate) use self::{driver::*, engine::*};

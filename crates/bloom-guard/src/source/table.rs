@@ -1,107 +1,161 @@
-//! A table of any kind of database, as gates and caches see it.
+//! A table as users describe it, in the same words on every database.
 
-use std::sync::Arc;
+use super::{Database, Description, Fault, KeyColumns, Needs, TableHandle};
+use crate::{Error, RowKey};
 
-use async_trait::async_trait;
-use tokio::sync::Semaphore;
-
-use super::{
-    change::Interest,
-    database::{BegunScan, Connection, Database, TableOf},
-    handle::Handle,
-    managed,
-    pacing::Schedule,
-    subscription::{Subscribed, Subscription},
-};
-use crate::{Error, KeyKinds, key::Fold, restarts::Restarts};
-
-/// What a gate follows: a `PgTable`, a `MySqlTable`, a `SqliteTable`, a
-/// [`MemoryTable`](crate::MemoryTable) or a [`BestEffortFeed`](crate::BestEffortFeed). This trait is sealed.
+/// What a gate follows: a [`Table`] of a database, a [`MemoryTable`](crate::MemoryTable) or a
+/// [`BestEffortFeed`](crate::BestEffortFeed). This trait is sealed.
 #[diagnostic::on_unimplemented(
     note = "pass `PgTable::new(pool, table, key_column)`, a `MySqlTable`, a `SqliteTable` or a `BestEffortFeed`"
 )]
 #[expect(private_bounds, reason = "the private bound seals it")]
-pub trait Source<K>: ToTable {}
+pub trait Source<K>: ToHandle {}
 
-pub(crate) trait ToTable: Send + Sync + 'static {
-    fn to_table(&self) -> Table;
+pub(crate) trait ToHandle: Send + Sync + 'static {
+    fn to_handle(&self) -> TableHandle;
 }
 
-#[derive(Clone)]
-pub(crate) struct Table {
-    /// The guard's default name.
-    pub(crate) name: String,
-    /// What a snapshot is a snapshot of. `None` if cursors do not outlive the process.
-    pub(crate) identity: Option<String>,
-    /// Where the table is looked for.
-    pub(crate) address: String,
-    pub(crate) has_joins: bool,
-    pub(crate) fold: Fold,
-    /// Those of the tasks that all guards of its database share.
-    pub(crate) restarts: Restarts,
-    pub(super) scans: Arc<Semaphore>,
-    pub(super) access: Arc<dyn Access>,
+/// A table whose keys a gate follows, and the other tables that its loader reads.
+///
+/// [`Database::table`] makes one, which is a `PgTable`, a `MySqlTable` or a `SqliteTable`. Nothing is
+/// checked until a guard starts, or until [`diagnose`](Self::diagnose). An option that the database
+/// can't honour is an error then.
+///
+/// ```no_run
+/// # async fn example(database: bloom_guard::AnyDatabase) -> Result<(), bloom_guard::Error> {
+/// let table = database.table("projects", "org_id").and_column("slug");
+/// let projects = bloom_guard::Gate::<(i64, String)>::builder(table).start().await?;
+/// # Ok(()) }
+/// ```
+#[derive(Debug, Clone)]
+#[must_use]
+pub struct Table<Database> {
+    pub(super) database: Database,
+    pub(super) description: Description,
 }
 
-impl Table {
-    pub(super) fn new<D: Database>(
-        handle: &Arc<Handle<D>>,
-        table: TableOf<D>,
+/// A [`Table`] that belongs to no database yet. [`Database::table_with_setup`] gives it one.
+pub type TableSetup = Table<()>;
+
+impl TableSetup {
+    /// `key_column` of `table`, which may be any column that holds the key. Names are taken as they
+    /// are, without quotes or case folding.
+    pub fn new(table: &str, key_column: &str) -> Self {
+        Self { database: (), description: Description::new(table, key_column) }
+    }
+}
+
+impl<Database> Table<Database> {
+    /// Names the schema of the table that was named last. By default Postgres goes by the
+    /// `search_path`, and MySQL by the URL's database.
+    pub fn schema(mut self, schema: &str) -> Self {
+        self.description.named_last().schema = Some(schema.into());
+        self
+    }
+
+    /// Adds a second or third column to the key of the table that was named last. The guard's key
+    /// is then a tuple, in the same order. A row with NULL in any of them has no key.
+    pub fn and_column(mut self, key_column: &str) -> Self {
+        self.description.named_last().columns.push(key_column.into());
+        self
+    }
+
+    /// Holds keys equal that differ only in case, as `lower(column) = lower($1)`, `citext` and
+    /// `COLLATE NOCASE` do. On MySQL the column's collation decides that, so leave this out.
+    pub fn ignore_case(mut self) -> Self {
+        self.description.fold.ignores_case = true;
+        self
+    }
+
+    /// Holds keys equal for which `fold` gives the same text. It gets each text part of a key,
+    /// after [`ignore_case`](Self::ignore_case) if that is set. That text is in lower case, with `σ`
+    /// for `ς`, `i` for `ı`, and no combining dot above.
+    ///
+    /// **It must give the same text for all spellings that your query holds equal**, or the others
+    /// get a false 404. Joining too many only costs lookups. Snapshots and caches go by `name`, so change
+    /// that whenever the fold changes.
+    ///
+    /// ```
+    /// let crates = bloom_guard::TableSetup::new("crates", "name")
+    ///     .ignore_case()
+    ///     .fold("dashes", |name| name.replace('-', "_"));
+    /// ```
+    pub fn fold(
+        mut self,
         name: &str,
-        identity: Option<String>,
-        fold: &Fold,
+        fold: impl Fn(&str) -> String + Send + Sync + 'static,
     ) -> Self {
-        let access = Arc::new((handle.clone(), Arc::new(table)));
-        Self {
-            name: name.into(),
-            address: format!("{identity:?} at {}", handle.database.address()),
-            has_joins: false,
-            restarts: handle.restarts.clone(),
-            identity,
-            fold: fold.clone(),
-            scans: handle.scans.clone(),
-            access,
-        }
+        self.description.fold.set_own(name, fold);
+        self
     }
 
-    pub(crate) fn subscribe(
-        &self,
-        interest: Interest,
-        schedule: Schedule,
-    ) -> Box<dyn Subscription> {
-        self.access.subscribe(interest, schedule)
+    /// Says that `BINARY(16)` keys are written by MySQL's `UUID_TO_BIN(uuid, 1)`, which reorders
+    /// their bytes. **Without this, all such rows get 404.**
+    pub fn swapped_uuids(mut self) -> Self {
+        self.description.swaps_uuids = true;
+        self
     }
 
-    /// See [`Database::unsettled`].
-    pub(crate) async fn unsettled(&self, keys: &[&str]) -> Option<Vec<String>> {
-        if keys.is_empty() { Some(Vec::new()) } else { self.access.unsettled(keys).await }
+    /// Names another table that the loader reads, and its column that holds the guarded key.
+    /// A change there then invalidates that key's cached value too.
+    pub fn joins(mut self, table: &str, key_column: &str) -> Self {
+        self.description.joined.push(KeyColumns::new(table, key_column));
+        self
+    }
+
+    /// Names another table that the loader reads, whose `key_column` is what the guarded table's
+    /// `column` holds. A change there then invalidates all rows that refer to it. Index `column`.
+    ///
+    /// ```
+    /// let products = bloom_guard::TableSetup::new("products", "id").refers_to("category_id", "categories", "id");
+    /// ```
+    pub fn refers_to(mut self, column: &str, table: &str, key_column: &str) -> Self {
+        let referred_by = Some(column.into());
+        let referred = KeyColumns { referred_by, ..KeyColumns::new(table, key_column) };
+        self.description.joined.push(referred);
+        self
+    }
+
+    /// Says that there is a gate alone, and no read-through. A diagnosis then asks for less, and
+    /// Postgres's triggers log only the keys that come and go.
+    pub fn keys_only(mut self) -> Self {
+        self.description.needs = Needs::Keys;
+        self
+    }
+
+    /// How many replicas may scan this table at once on a server. The default is 2, so that a fleet
+    /// does not stampede after a failover.
+    pub fn concurrent_scans(mut self, scans: u16) -> Self {
+        self.description.concurrent_scans = scans;
+        self
+    }
+
+    /// The schema and the name of each table that was named, the guarded one first.
+    pub fn names(&self) -> impl Iterator<Item = (Option<&str>, &str)> {
+        self.description.watched(Needs::Rows).map(|key| (key.schema.as_deref(), &*key.table))
     }
 }
 
-/// Hides the kind of database.
-#[async_trait]
-pub(super) trait Access: Send + Sync {
-    fn subscribe(&self, interest: Interest, schedule: Schedule) -> Box<dyn Subscription>;
+impl<Kind: Send + Sync + 'static> Table<Database<Kind>> {
+    /// Checks the live set-up, as `bloom-guard doctor` does. An empty list means that a gate will
+    /// close. To be sure of that, it scans the table's keys once, as a replica does.
+    ///
+    /// Unless the table is [`keys_only`](Self::keys_only), it must also suit a read-through.
+    pub async fn diagnose(&self) -> Result<Vec<Fault>, Error> {
+        self.to_handle().diagnose().await
+    }
 
-    async fn begin_scan(&self, kinds: KeyKinds) -> Result<Option<BegunScan>, Error>;
-
-    async fn unsettled(&self, keys: &[&str]) -> Option<Vec<String>>;
+    /// What lets a guard start but should be mended, such as a missing index. A guard logs these
+    /// when it starts.
+    pub async fn warnings(&self) -> Result<Vec<Fault>, Error> {
+        Ok(self.to_handle().inspect().await?.0.warnings)
+    }
 }
 
-#[async_trait]
-impl<D: Database> Access for (Arc<Handle<D>>, Arc<TableOf<D>>) {
-    fn subscribe(&self, interest: Interest, schedule: Schedule) -> Box<dyn Subscription> {
-        let (handle, table) = self;
-        Box::new(Subscribed::new(handle.running(), table.clone(), interest, schedule))
-    }
+impl<K: RowKey, Kind: Send + Sync + 'static> Source<K> for Table<Database<Kind>> {}
 
-    async fn begin_scan(&self, kinds: KeyKinds) -> Result<Option<BegunScan>, Error> {
-        let (handle, table) = self;
-        managed::connect(&*handle.database).await?.begin_scan(table, kinds).await
-    }
-
-    async fn unsettled(&self, keys: &[&str]) -> Option<Vec<String>> {
-        let (handle, table) = self;
-        handle.database.unsettled(table, keys).await
+impl<Kind: Send + Sync + 'static> ToHandle for Table<Database<Kind>> {
+    fn to_handle(&self) -> TableHandle {
+        self.database.engine.clone().table(self.description.clone())
     }
 }

@@ -45,8 +45,8 @@ async fn answers_come_in_the_order_asked_and_are_cached(world: World) {
         names(&replica, &[500, 3, 777, 8, 9, 3]).await,
         [found("new"), found("old"), None, None, found("back"), found("old")]
     );
-    until_all_cached(&replica, &[3, 9, 500]).await;
     assert_eq!(replica.status().lookups(), lookups + 3);
+    until_all_cached(&replica, &[3, 9, 500]).await;
     assert_eq!(names(&replica, &[]).await, []);
 
     let too_many = replica.get_many(&[1; 501]).await.unwrap_err();

@@ -17,7 +17,6 @@ on_each_database!(
 const PROJECTS: &str =
     "CREATE TABLE projects (org bigint, slug text, title text, UNIQUE (org, slug));
     INSERT INTO projects VALUES (1, 'café', 'first'), (2, 'café', 'second'), (3, NULL, 'no key')";
-const TITLE: &str = "SELECT title FROM projects WHERE org = CAST($1 AS bigint) AND slug = $2";
 
 fn project(org: i64, slug: &str) -> (i64, String) {
     (org, slug.to_owned())
@@ -215,26 +214,6 @@ async fn a_role_sees_the_keys_only_if_it_may_read_every_column() {
             sqlx::query_scalar(may_see).fetch_one(&postgres.pool_as("app")).await.unwrap();
         assert_eq!(seen, count, "{rights}");
     }
-}
-
-#[tokio::test]
-async fn schema_1_says_to_install_and_keeps_its_own_guards_afterwards() {
-    let world = World::on_schema(Schema::V1).await;
-    let items = started(world.builder()).await;
-    world.run(PROJECTS).await;
-    let table = PgTable::new(world.net().pool(), "projects", "org").and_column("slug");
-    assert_setup_error(
-        builder::<(i64, String)>(table.clone()).start().await,
-        &["not installed", "Fix"],
-    );
-    table.install().await.unwrap();
-    // A released replica installs at each start.
-    world.run(&Schema::V1.install_sql("projects", "org", None)).await;
-    let titles =
-        world.texts(&started(builder(table)).await, TITLE, |_: (i64, String)| vec![]).await;
-    assert_eq!(text_of(&titles, project(2, "café")).await.unwrap(), "second");
-    world.insert(500).await;
-    assert_survives(&items, 500).await;
 }
 
 #[tokio::test]

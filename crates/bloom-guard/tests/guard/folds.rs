@@ -22,11 +22,6 @@ fn dashes(name: &str) -> String {
     name.replace('-', "_")
 }
 
-#[tokio::test]
-async fn case_can_be_ignored_on_the_released_schema() {
-    any_case_finds_a_row_from_the_scan_or_the_log(World::on_schema(Schema::V1).await).await;
-}
-
 async fn any_case_finds_a_row_from_the_scan_or_the_log(world: World) {
     world.run(USERS).await;
     // The triggers are those of a plain key, so the released schema will do.
@@ -223,9 +218,12 @@ async fn ignore_case_joins_all_that_lower_does_under_each_collation() {
     postgres.run("CREATE COLLATION libc (locale = 'C.UTF-8')").await;
     let collations = ["C", "libc", "und-x-icu", "tr-x-icu", "az-x-icu", "lt-x-icu", "el-x-icu"];
     assert_fold_holds(&postgres, &collations).await;
-    if let Some(newer) = Postgres::start_17().await {
-        assert_fold_holds(&newer, &["pg_c_utf8"]).await;
-    }
+}
+
+#[tokio::test]
+#[ignore = "it needs Postgres 17"]
+async fn ignore_case_joins_all_that_lower_does_under_the_built_in_collation() {
+    assert_fold_holds(&Postgres::start_17().await, &["pg_c_utf8"]).await;
 }
 
 #[tokio::test]

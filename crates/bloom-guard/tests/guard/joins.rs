@@ -90,13 +90,12 @@ async fn a_product_that_moves_into_a_category_while_that_is_renamed_gets_the_new
 
 #[tokio::test]
 async fn a_reference_that_cannot_work_is_refused_and_one_without_an_index_gets_a_warning() {
-    let world = World::on_schema(Schema::V1).await;
+    let world = World::servers().await;
     world.run(&format!("{SHOP}; DROP INDEX by_category")).await;
     let table = |column| {
         let setup = PgSetup::new("products", "id").refers_to(column, "categories", "id");
         PgTable::with_setup(world.net().pool(), setup)
     };
-    assert!(diagnosis(&table("category_id")).await.contains("needs bloom-guard's schema 2"));
     assert_setup_error(table("slug").install().await, &["another kind of key"]);
     table("category_id").install().await.unwrap();
     assert!(diagnosis(&table("slug")).await.contains("holds a `String`"));

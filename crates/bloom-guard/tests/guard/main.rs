@@ -5,15 +5,14 @@
 macro_rules! on_mysql {
     (@tests $test:ident) => {
         #[tokio::test]
+        #[ignore = "it needs MySQL"]
         async fn mysql() {
-            if let Some(world) = crate::World::on_mysql(test_servers::Flavor::MySql, &[]).await {
-                super::$test(world).await;
-            }
+            super::$test(crate::World::on_mysql(test_servers::Flavor::MySql, &[]).await).await;
         }
 
         #[tokio::test]
         async fn mariadb() {
-            super::$test(crate::World::on_mysql(test_servers::Flavor::MariaDb, &[]).await.unwrap()).await;
+            super::$test(crate::World::on_mysql(test_servers::Flavor::MariaDb, &[]).await).await;
         }
     };
     ($($test:ident),+ $(,)?) => {$(
@@ -53,7 +52,7 @@ macro_rules! on_each_database {
     )+};
 }
 
-/// The same, and also on Postgres with the released SQL schema, an exact set, and a local tier.
+/// The same, and also on Postgres with a Bloom filter in place of the exact set, and with a local tier.
 macro_rules! on_each_backend {
     ($($test:ident),+ $(,)?) => {$(
         mod $test {
@@ -61,13 +60,8 @@ macro_rules! on_each_backend {
             on_mysql!(@tests $test);
 
             #[tokio::test]
-            async fn schema_1() {
-                super::$test(crate::World::on_schema(crate::Schema::V1).await).await;
-            }
-
-            #[tokio::test]
-            async fn exact_set() {
-                super::$test(crate::World::servers().await.with_exact_set()).await;
+            async fn bloom_filter() {
+                super::$test(crate::World::servers().await.with_bloom_filter()).await;
             }
 
             #[tokio::test]
@@ -109,6 +103,7 @@ macro_rules! installed {
 }
 
 mod adoption;
+mod any_key;
 mod batches;
 mod cache_identity;
 mod cache_races;

@@ -270,8 +270,9 @@ async fn a_reset_that_ends_in_the_same_place_is_noticed(world: World) {
 
 /// MySQL counts a reset as soon as it begins to wait for other sessions.
 #[tokio::test]
+#[ignore = "it needs MySQL"]
 async fn a_reset_that_waits_is_noticed_again_when_it_happens() {
-    let Some(world) = World::on_mysql(Flavor::MySql, &[]).await else { return };
+    let world = World::on_mysql(Flavor::MySql, &[]).await;
     let server = &world.my().server;
     let reset_and_insert =
         |id| format!("{}; INSERT INTO items VALUES ({id}, '')", server.reset_sql());
@@ -333,7 +334,7 @@ async fn a_crash_or_a_purge_costs_a_scan_and_a_cut_does_not(mut world: World) {
 
 async fn a_primary_that_is_demoted_refuses_nothing(world: World) {
     let old = world.my();
-    let new = MySql::start(old.server.flavor, &[]).await.unwrap();
+    let new = MySql::start(old.server.flavor, &[]).await;
     new.run("CREATE TABLE items (id bigint PRIMARY KEY, name varchar(100) NOT NULL)").await;
     let gate = gate(&world).await;
     old.server.run("SET GLOBAL read_only = ON").await;

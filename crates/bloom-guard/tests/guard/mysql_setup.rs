@@ -130,7 +130,6 @@ async fn a_replica_is_refused_even_if_it_takes_writes(world: World) {
 /// Such a server keeps what it replicates out of its own binlog.
 async fn a_server_that_begins_to_replicate_is_noticed(world: World) {
     let world = World::on_mysql(world.my().server.flavor, &["--log-slave-updates=OFF"]).await;
-    let world = world.unwrap();
     let (server, replica) = (&world.my().server, world.replica().await);
     until_cached(&replica, 7).await;
     let source = replicate_into(server).await;
@@ -174,7 +173,7 @@ async fn a_database_made_with_the_servers_defaults_can_be_guarded(world: World) 
 
 /// Returns the source.
 async fn replicate_into(server: &MySql) -> MySql {
-    let source = MySql::start(server.flavor, &[]).await.unwrap();
+    let source = MySql::start(server.flavor, &[]).await;
     source.run(source.reset_sql()).await;
     let change = match server.flavor {
         Flavor::MySql => {
@@ -195,7 +194,7 @@ async fn a_server_without_the_databases_binlog_is_refused(world: World) {
         ("--binlog-ignore-db=shop", "leaves out the database shop", ""),
         ("--binlog-ignore-db=other", "", "misses a RENAME"),
     ] {
-        let world = World::on_mysql(world.my().server.flavor, &[setting]).await.unwrap();
+        let world = World::on_mysql(world.my().server.flavor, &[setting]).await;
         let items = world.my().database().table("items", "id");
         assert_says(&faults(items.clone()).await, fault);
         assert_says(&warnings(items).await, warning);
@@ -237,7 +236,7 @@ async fn the_servers_defaults_cut_no_scan_short(world: World) {
 
 async fn tls_is_used_and_verified_on_both_kinds_of_connection(world: World) {
     let (certificates, others) = (Certificates::generate(), Certificates::generate());
-    let server = MySql::start_with_tls(world.my().server.flavor, &certificates).await.unwrap();
+    let server = MySql::start_with_tls(world.my().server.flavor, &certificates).await;
     server.run("CREATE TABLE items (id int); ALTER USER app@localhost IDENTIFIED BY 'p#ss/1' REQUIRE SSL").await;
     let url = |query: &str| format!("{}?{query}", MySql::url_for("app:p%23ss%2F1", server.port));
     let verified = |by: &Certificates| {

@@ -37,32 +37,28 @@ async fn proxied_gate(postgres: &Postgres) -> (Proxy, Gate<i64>) {
 
 /// The accident leaves a healthy set-up, and a row that the log does not tell of.
 async fn assert_heals(table: &str, accident: &str, id: i64) {
-    for schema in Schema::ALL {
-        let postgres = Postgres::start().await;
-        let (_, gate) = schema.gate_on(&postgres, table).await;
-        postgres.run(accident).await;
-        assert_survives(&gate, id).await;
-        assert_eq!(gate.status().builds(), 2, "{accident}");
-    }
+    let postgres = Postgres::start().await;
+    let (_, gate) = gate_on(&postgres, table).await;
+    postgres.run(accident).await;
+    assert_survives(&gate, id).await;
+    assert_eq!(gate.status().builds(), 2, "{accident}");
 }
 
 /// The accident leaves a set-up that needs `install` again.
 async fn assert_breaks(table: &str, accident: &str, cause: &str) {
-    for schema in Schema::ALL {
-        let postgres = Postgres::start().await;
-        let (table, gate) = schema.gate_on(&postgres, table).await;
-        postgres.run(&format!("{accident}; {INSERT} ON CONFLICT DO NOTHING")).await;
-        assert!(!is_refused(&gate, &500).await, "{accident}");
-        until_gate(&gate, GateState::Broken).await;
-        eventually(&format!("the cause has {cause:?}"), async || {
-            gate.status().cause().is_some_and(|given| given.contains(cause))
-        })
-        .await;
-        assert_eq!(gate.check(&-1).await, Verdict::Unverified);
+    let postgres = Postgres::start().await;
+    let (table, gate) = gate_on(&postgres, table).await;
+    postgres.run(&format!("{accident}; {INSERT} ON CONFLICT DO NOTHING")).await;
+    assert!(!is_refused(&gate, &500).await, "{accident}");
+    until_gate(&gate, GateState::Broken).await;
+    eventually(&format!("the cause has {cause:?}"), async || {
+        gate.status().cause().is_some_and(|given| given.contains(cause))
+    })
+    .await;
+    assert_eq!(gate.check(&-1).await, Verdict::Unverified);
 
-        table.install().await.unwrap();
-        assert_survives(&gate, 500).await;
-    }
+    table.install().await.unwrap();
+    assert_survives(&gate, 500).await;
 }
 
 #[tokio::test]
@@ -99,14 +95,12 @@ async fn a_filled_table_attached_as_a_partition() {
              ALTER TABLE items ATTACH PARTITION filled FOR VALUES FROM (3000) TO (MAXVALUE)"
         )
     };
-    for (schema, rows, builds) in
-        [(Schema::V1, 1, 2), (Schema::Current, 1, 1), (Schema::Current, 120_000, 2)]
-    {
+    for (rows, builds) in [(1, 1), (120_000, 2)] {
         let postgres = Postgres::start().await;
-        let (_, gate) = schema.gate_on(&postgres, PARTITIONED).await;
+        let (_, gate) = gate_on(&postgres, PARTITIONED).await;
         postgres.run(&attach(rows)).await;
         assert_survives(&gate, 3001).await;
-        assert_eq!(gate.status().builds(), builds, "{rows} rows on {schema:?}");
+        assert_eq!(gate.status().builds(), builds, "{rows} rows");
     }
 }
 
@@ -375,23 +369,16 @@ async fn a_poll_that_outlasts_the_statement_timeout_gets_through() {
 
 #[tokio::test]
 async fn a_copy_of_the_database_that_takes_its_name() {
-    // The second copy is made on the released schema, and both are upgraded before the swap.
-    for schema in Schema::ALL {
-        let postgres = Postgres::start().await;
-        let (table, gate) = schema.gate_on(&postgres, ITEMS).await;
-        postgres.run_offline(&["CREATE DATABASE copy TEMPLATE postgres"]).await;
-        let copy = postgres.pool_on("copy");
-        sqlx::raw_sql(INSERT).execute(&copy).await.unwrap();
-        until_refused(&gate, &500).await;
-        table.install().await.unwrap();
-        PgTable::new(copy, "items", "id").install().await.unwrap();
-        until_refused(&gate, &500).await;
+    let postgres = Postgres::start().await;
+    let (_, gate) = gate_on(&postgres, ITEMS).await;
+    postgres.run_offline(&["CREATE DATABASE copy TEMPLATE postgres"]).await;
+    let copy = postgres.pool_on("copy");
+    sqlx::raw_sql(INSERT).execute(&copy).await.unwrap();
+    until_refused(&gate, &500).await;
 
-        let swap =
-            "ALTER DATABASE postgres RENAME TO former; ALTER DATABASE copy RENAME TO postgres";
-        postgres.run_offline(&[swap]).await;
-        assert_survives(&gate, 500).await;
-    }
+    let swap = "ALTER DATABASE postgres RENAME TO former; ALTER DATABASE copy RENAME TO postgres";
+    postgres.run_offline(&[swap]).await;
+    assert_survives(&gate, 500).await;
 }
 
 #[tokio::test]
@@ -428,25 +415,23 @@ async fn log_rows_deleted_while_the_logs_own_triggers_were_off() {
 /// No transaction ends between the two guards' polls, which is what let the cursor pass.
 #[tokio::test]
 async fn a_cursor_of_another_table_on_a_quiet_database() {
-    for schema in Schema::ALL {
-        let (postgres, dir) = (Postgres::start().await, tempfile::tempdir().unwrap());
-        for (tenant, id) in [("a", 7), ("b", 500)] {
-            let create = format!(
-                "CREATE SCHEMA {tenant}; CREATE TABLE {tenant}.items AS SELECT {id}::int8 AS id;
+    let (postgres, dir) = (Postgres::start().await, tempfile::tempdir().unwrap());
+    for (tenant, id) in [("a", 7), ("b", 500)] {
+        let create = format!(
+            "CREATE SCHEMA {tenant}; CREATE TABLE {tenant}.items AS SELECT {id}::int8 AS id;
                  CREATE ROLE {tenant} LOGIN SUPERUSER"
-            );
-            postgres.run(&create).await;
-            let install = schema.install_sql("items", "id", None);
-            postgres.run(&format!("SET ROLE {tenant}; {install}")).await;
-        }
-        postgres.run("SELECT bloom_guard.prune()").await;
-        let start = async |tenant| {
-            let table = PgTable::new(postgres.pool_as(tenant), "items", "id");
-            started(builder::<i64>(table).snapshot_path(dir.path().join("shared"))).await
-        };
-        start("a").await.shutdown().await;
-        assert_survives(&start("b").await, 500).await;
+        );
+        postgres.run(&create).await;
+        let install = Schema::Current.install_sql("items");
+        postgres.run(&format!("SET ROLE {tenant}; {install}")).await;
     }
+    postgres.run("SELECT bloom_guard.prune()").await;
+    let start = async |tenant| {
+        let table = PgTable::new(postgres.pool_as(tenant), "items", "id");
+        started(builder::<i64>(table).snapshot_path(dir.path().join("shared"))).await
+    };
+    start("a").await.shutdown().await;
+    assert_survives(&start("b").await, 500).await;
 }
 
 /// It keeps its row through the crash, but not its entry in the log.

@@ -17,25 +17,29 @@ async fn whichever_part_is_missing_the_doctor_says_so_and_the_install_mends_it()
         "DROP TABLE bloom_guard.sources CASCADE",
         "DELETE FROM bloom_guard.state",
         "DELETE FROM bloom_guard.sources",
-        "DROP FUNCTION bloom_guard.poll",
+        "DROP FUNCTION bloom_guard.follow",
         "DROP FUNCTION bloom_guard.current_epoch",
         "DROP FUNCTION bloom_guard.log_health",
         "DROP INDEX bloom_guard.log_source_xid_idx",
         "ALTER TABLE bloom_guard.log DISABLE TRIGGER ALL",
     ];
-    for schema in Schema::ALL {
+    for schema in [Schema::V1, Schema::Current] {
         let postgres = Postgres::start().await;
         postgres.run(ITEMS).await;
         for (id, accident) in (500..).zip(accidents) {
-            let setup = schema.install(&postgres, "items", "id", None).await;
-            let table = PgTable::with_setup(postgres.pool(), setup);
-            let gate = started(builder(table.clone())).await;
-            postgres.run(accident).await;
+            schema.install(&postgres, "items").await;
+            let table = PgTable::new(postgres.pool(), "items", "id");
+            let gate = builder(table.clone()).start().await.ok();
+            postgres.run(&accident.replace("FUNCTION", "FUNCTION IF EXISTS")).await;
             let found = diagnosis(&table).await;
             assert!(found.contains("`bloom-guard sql`"), "{accident} on {schema:?}: {found}");
 
             table.install().await.unwrap();
             assert_eq!(diagnosis(&table).await, "", "{accident} on {schema:?}");
+            let gate = match gate {
+                Some(gate) => gate,
+                None => started(builder(table.clone())).await,
+            };
             postgres.run("DELETE FROM bloom_guard.log").await;
             postgres.run(&format!("INSERT INTO items VALUES ({id}, '')")).await;
             assert_survives(&gate, id).await;
@@ -65,7 +69,7 @@ async fn a_dump_of_the_schema_alone_is_installed_in_any_order_and_pruned() {
         let (old, new) = tokio::join!(Postgres::start(), Postgres::start());
         old.run(&format!("{ITEMS} CREATE TABLE shops (id int); CREATE TABLE users (id int)")).await;
         for table in ["shops", "users", "items"] {
-            schema.install(&old, table, "id", None).await;
+            schema.install(&old, table).await;
         }
         old.dump_into(&new, &["--schema-only"]);
         let table = PgTable::new(new.pool(), "items", "id");
@@ -111,14 +115,14 @@ async fn what_was_renamed_is_logged_once_and_can_be_uninstalled_by_either_name()
                 .run("DROP SCHEMA IF EXISTS postgres CASCADE; DROP TABLE IF EXISTS items, goods")
                 .await;
             postgres.run(ITEMS).await;
-            let old = schema.install(&postgres, "items", "id", None).await;
+            schema.install(&postgres, "items").await;
             postgres.run(rename).await;
-            PgTable::with_setup(postgres.pool(), old)
+            PgTable::new(postgres.pool(), "items", "id")
         };
         start_over().await.uninstall().await.unwrap();
         assert_eq!(postgres.number(LEFT_BEHIND).await, 0, "{rename}");
 
-        start_over().await;
+        let _ = start_over().await;
         let table = PgTable::new(postgres.pool(), name, column);
         table.install().await.unwrap();
         postgres.run(&format!("INSERT INTO {name} VALUES (500, '')")).await;

@@ -21,7 +21,7 @@ const TRAP: &str = "CREATE TYPE trap AS ENUM ('500', '501');
 async fn with_mallory(schema: Schema) -> Postgres {
     let postgres = Postgres::start().await;
     postgres.run(ITEMS).await;
-    schema.install(&postgres, "items", "id", None).await;
+    schema.install(&postgres, "items").await;
     let grants = "CREATE ROLE mallory LOGIN; GRANT ALL ON SCHEMA public TO mallory;
                   GRANT USAGE ON SCHEMA bloom_guard TO mallory";
     postgres.run(&format!("{grants}; SET ROLE mallory; {TRAP}")).await;
@@ -46,7 +46,7 @@ async fn nobody_runs_code_as_the_installer() {
     // A trigger that was borrowed before the upgrade stays, whichever table is upgraded.
     let postgres = with_mallory(Schema::V1).await;
     postgres.run(&format!("CREATE TABLE shops (id int); {BORROW}")).await;
-    Schema::Current.install(&postgres, "shops", "id", None).await;
+    Schema::Current.install(&postgres, "shops").await;
     postgres.run("SET ROLE mallory; INSERT INTO own VALUES ('500')").await;
     assert_eq!(postgres.number(PUBLIC_DEFINERS).await, 0);
 }
@@ -65,11 +65,10 @@ async fn the_install_takes_back_what_a_dump_without_privileges_made_public() {
 
 /// The keys that a role gets from the log, when it asks for these sources and claims these tables.
 async fn keys_seen(postgres: &Postgres, role: &str, ids: &str, tables: &str) -> Vec<String> {
-    let sources = format!("'{{{ids}}}', '{{{tables}}}'::regclass[]::oid[], true");
     postgres.run("SELECT bloom_guard.renew_epoch()").await;
     let sql = format!(
-        "SELECT detail FROM bloom_guard.head({sources}) head,
-                bloom_guard.poll({sources}, '3:3:', head.epoch, head.fingerprint, 100)
+        "SELECT detail FROM bloom_guard.follow('{{{ids}}}', '{{{tables}}}'::regclass[]::oid[],
+                                               '{{t,t}}', '{{3:3:,3:3:}}', 100, false)
           WHERE kind IN ('i', 'u', 'd') ORDER BY 1"
     );
     sqlx::query_scalar(AssertSqlSafe(sql)).fetch_all(&postgres.pool_as(role)).await.unwrap()
@@ -80,10 +79,10 @@ async fn a_role_sees_only_the_keys_of_its_own_tables() {
     for first in Schema::ALL {
         let postgres = Postgres::start().await;
         postgres.run(&format!("{ITEMS} CREATE TABLE users (id int); CREATE ROLE app LOGIN")).await;
-        first.install(&postgres, "items", "id", None).await;
-        first.install(&postgres, "users", "id", None).await;
-        postgres.run(&Schema::released_grant("app", "items")).await;
-        Schema::Current.install(&postgres, "items", "id", None).await;
+        first.install(&postgres, "items").await;
+        first.install(&postgres, "users").await;
+        postgres.run(&Schema::grant("app", "items")).await;
+        Schema::Current.install(&postgres, "items").await;
         postgres.run("INSERT INTO items VALUES (500, ''); INSERT INTO users VALUES (666)").await;
 
         assert_eq!(keys_seen(&postgres, "postgres", "1,2", "items,users").await, ["500", "666"]);
@@ -101,7 +100,7 @@ async fn a_role_sees_only_the_keys_of_its_own_tables() {
                     INSERT INTO secret VALUES (666, '')";
         postgres.run(swap).await;
         assert_eq!(keys_seen(&postgres, "app", "1", "items").await, [""; 0]);
-        Schema::Current.install(&postgres, "items", "id", None).await;
+        Schema::Current.install(&postgres, "items").await;
         postgres.run("INSERT INTO secret VALUES (667, ''); INSERT INTO items VALUES (501)").await;
         assert_eq!(keys_seen(&postgres, "app", "1", "items").await, [""; 0]);
         assert_eq!(keys_seen(&postgres, "app", "3", "items").await, ["501"]);
@@ -111,7 +110,7 @@ async fn a_role_sees_only_the_keys_of_its_own_tables() {
     }
 }
 
-/// The release granted no right on a joined table, and a loader may read it through a view.
+/// Version 1 granted no right on a joined table, and a loader may read it through a view.
 #[tokio::test]
 async fn a_role_that_may_not_read_a_joined_table_still_hears_of_its_changes() {
     let postgres = Postgres::start().await;
@@ -124,8 +123,11 @@ async fn a_role_that_may_not_read_a_joined_table_still_hears_of_its_changes() {
              GRANT SELECT ON labelled TO app"
         ))
         .await;
-    let setup = Schema::V1.install(&postgres, "items", "id", Some(("labels", "item"))).await;
-    postgres.run(&Schema::released_grant("app", "items")).await;
+    Schema::V1.install(&postgres, "items").await;
+    postgres.run("SELECT bloom_guard.watch('labels', 'item', true)").await;
+    postgres.run(&Schema::grant("app", "items")).await;
+    Schema::Current.install(&postgres, "shops").await;
+    let setup = PgSetup::new("items", "id").joins("labels", "item");
     let pool = postgres.pool_as("login");
     let gate = started(builder(PgTable::with_setup(pool.clone(), setup.clone()))).await;
     let loader = bloom_guard::PgLoader::new(pool, "SELECT * FROM labelled WHERE id = $1");
@@ -152,8 +154,9 @@ async fn the_tables_owner_can_still_add_partitions() {
     for first in Schema::ALL {
         let postgres = Postgres::start().await;
         let owner = "CREATE ROLE owner; GRANT ALL ON SCHEMA public TO owner; SET ROLE owner;";
-        let (table, gate) = first.gate_on(&postgres, &format!("{owner} {PARTITIONED}")).await;
-        table.install().await.unwrap();
+        postgres.run(&format!("{owner} {PARTITIONED}")).await;
+        first.install(&postgres, "items").await;
+        let (_, gate) = gate_on(&postgres, "").await;
         postgres
             .run(
                 "SET ROLE owner; CREATE TABLE high_b PARTITION OF high FOR VALUES FROM (2000) TO (3000);

@@ -12,12 +12,10 @@ const SCANS: &str = "SELECT count(*) FROM pg_locks WHERE locktype = 'advisory'";
 
 #[tokio::test]
 async fn polls_abort_no_serializable_writer() {
-    for (schema, is_pooled) in
-        [(Schema::V1, false), (Schema::Current, false), (Schema::Current, true)]
-    {
+    for is_pooled in [false, true] {
         let postgres = Postgres::start_with(&["default_transaction_isolation=serializable"]).await;
         postgres.run(&format!("{ITEMS} CREATE TABLE stock AS SELECT 1 AS count")).await;
-        schema.install(&postgres, "items", "id", None).await;
+        Schema::Current.install(&postgres, "items").await;
         let bouncer = PgBouncer::start(postgres.port).await;
         let port = if is_pooled { bouncer.port } else { postgres.port };
         let pool = PgPool::connect_lazy(&Postgres::url_for("postgres", port)).unwrap();
@@ -64,8 +62,9 @@ async fn a_gate_closes_and_prunes_under_unusual_defaults() {
 }
 
 #[tokio::test]
+#[ignore = "it needs Postgres 17"]
 async fn a_scan_outlasts_the_transaction_timeout() {
-    let Some(postgres) = Postgres::start_17().await else { return };
+    let postgres = Postgres::start_17().await;
     postgres.run(ITEMS).await;
     let table = PgTable::new(postgres.pool(), "items", "id");
     table.install().await.unwrap();

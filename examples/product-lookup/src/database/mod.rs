@@ -1,5 +1,6 @@
 //! The products table, in Postgres, MySQL or SQLite.
 
+#[cfg(feature = "mysql")]
 mod mysql;
 
 use std::{collections::HashMap, time::Duration};
@@ -8,24 +9,35 @@ use anyhow::{Context, bail};
 use bloom_guard::{PgTable, SqliteTable};
 use serde::{Deserialize, Serialize};
 use sqlx::{
-    PgPool, SqlitePool,
-    migrate::MigrateError,
+    FromRow, PgPool, Row, SqlitePool,
     pool::PoolOptions,
     postgres::PgConnectOptions,
     sqlite::{SqliteConnectOptions, SqliteJournalMode, SqliteSynchronous},
 };
 use tokio::task::JoinHandle;
 
+#[cfg(feature = "mysql")]
 pub use self::mysql::MySql;
 
 pub const BY_ID: &str = "SELECT id, name, price_cents FROM products WHERE id = $1";
 const SEED_BATCH: u32 = 20_000;
 
-#[derive(Clone, Serialize, Deserialize, sqlx::FromRow)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Product {
     pub id: i64,
     pub name: String,
     pub price_cents: i64,
+}
+
+/// sqlx can derive this, but its macros would build each driver twice.
+impl<'r, R: Row> FromRow<'r, R> for Product
+where
+    (i64, String, i64): FromRow<'r, R>,
+{
+    fn from_row(row: &'r R) -> sqlx::Result<Self> {
+        let (id, name, price_cents) = FromRow::from_row(row)?;
+        Ok(Self { id, name, price_cents })
+    }
 }
 
 #[derive(Deserialize)]
@@ -40,6 +52,7 @@ pub struct Draft {
 pub enum Database {
     Postgres(PgPool),
     Sqlite(SqlitePool),
+    #[cfg(feature = "mysql")]
     MySql(MySql),
 }
 
@@ -49,6 +62,7 @@ macro_rules! on_each {
         match $database {
             Database::Postgres($pool) => $query,
             Database::Sqlite($pool) => $query,
+            #[cfg(feature = "mysql")]
             Database::MySql($mysql) => $other,
         }
     };
@@ -72,6 +86,11 @@ impl Database {
             Some(("sqlite", _)) => {
                 Ok(Self::sqlite(url.parse().context("DATABASE_URL is malformed")?))
             }
+            #[cfg(not(feature = "mysql"))]
+            Some(("mysql" | "mariadb", _)) => {
+                bail!("this build has no MySQL. Fix: add --all-features to cargo's arguments")
+            }
+            #[cfg(feature = "mysql")]
             Some(("mysql" | "mariadb", _)) => {
                 Ok(Self::MySql(MySql::open(url).context("DATABASE_URL is malformed")?))
             }
@@ -93,24 +112,18 @@ impl Database {
         Self::Sqlite(SqlitePool::connect_lazy_with(options))
     }
 
-    /// Safe when replicas start together: the migrator takes a lock.
+    /// Safe when replicas start together.
     pub async fn migrate(&self) -> anyhow::Result<()> {
         match self {
-            Self::Postgres(pool) => {
-                // The first release stops at a recorded migration that it does not know, and its
-                // replicas may still be about. So the upgrade is run without a record.
-                sqlx::migrate!("../../migrations").run_to(2, pool).await?;
-                if let Err(cause) = upgrade(pool).await {
-                    tracing::warn!(%cause, "bloom-guard's schema was not upgraded");
-                }
-            }
+            Self::Postgres(pool) => migrate_postgres(pool).await?,
             Self::Sqlite(pool) => {
                 let table = "CREATE TABLE IF NOT EXISTS products (
                     id INTEGER PRIMARY KEY AUTOINCREMENT, name TEXT NOT NULL, price_cents INTEGER NOT NULL)";
                 sqlx::query(table).execute(pool).await?;
                 SqliteTable::new(pool.clone(), "products", "id").install().await?;
             }
-            Self::MySql(mysql) => mysql.migrate().await.map_err(MigrateError::Execute)?,
+            #[cfg(feature = "mysql")]
+            Self::MySql(mysql) => mysql.migrate().await?,
         }
         Ok(())
     }
@@ -120,10 +133,7 @@ impl Database {
     pub async fn migrate_now_or_when_up(&self) -> anyhow::Result<Option<JoinHandle<()>>> {
         let is_outage = |result: &anyhow::Result<()>| {
             let error = result.as_ref().err().and_then(|error| error.downcast_ref());
-            matches!(
-                error,
-                Some(MigrateError::Execute(sqlx::Error::PoolTimedOut | sqlx::Error::Io(_)))
-            )
+            matches!(error, Some(sqlx::Error::PoolTimedOut | sqlx::Error::Io(_)))
         };
         let first = self.migrate().await;
         if !is_outage(&first) {
@@ -175,6 +185,7 @@ impl Database {
                             WHERE id IN (SELECT value FROM json_each($1))";
                 sqlx::query_as(sql).bind(serde_json::json!(ids).to_string()).fetch_all(pool).await?
             }
+            #[cfg(feature = "mysql")]
             Self::MySql(mysql) => mysql.find_all(ids).await?,
         };
         let found: HashMap<_, _> = found.iter().map(|product| (product.id, product)).collect();
@@ -210,10 +221,20 @@ impl Database {
     }
 }
 
-async fn upgrade(pool: &PgPool) -> Result<(), bloom_guard::Error> {
-    let is_current = "SELECT EXISTS (SELECT FROM bloom_guard.state WHERE version >= 3)";
-    if sqlx::query_scalar(is_current).fetch_one(pool).await? {
-        return Ok(());
+/// A role that may only read and write can serve a database that is up to date.
+async fn migrate_postgres(pool: &PgPool) -> anyhow::Result<()> {
+    let table = PgTable::new(pool.clone(), "products", "id");
+    let exists = sqlx::query_scalar("SELECT to_regclass('products') IS NOT NULL");
+    if !exists.fetch_one(pool).await? {
+        let create = concat!(
+            "SELECT pg_advisory_xact_lock(hashtext('product-lookup'));",
+            include_str!("../../../../migrations/0001_products.sql"),
+        );
+        sqlx::raw_sql(create).execute(pool).await?;
     }
-    PgTable::new(pool.clone(), "products", "id").install().await
+    // This also upgrades an earlier release's schema. If that was needed, the guard won't start without it.
+    if let Err(cause) = table.install().await {
+        tracing::warn!(%cause, "bloom-guard's SQL was not installed");
+    }
+    Ok(())
 }

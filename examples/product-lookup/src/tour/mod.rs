@@ -29,7 +29,8 @@ const NEXT_STEPS: &str = "\
 To go on:
   cargo run --release -- seed --products 100000
   cargo run --release -- serve      then open http://127.0.0.1:3001
-Set DATABASE_URL and REDIS_URL to use Postgres or MySQL, and Redis. The README shows how to guard your own service.";
+Set DATABASE_URL and REDIS_URL to use Postgres and Redis. MySQL also needs --all-features.
+The README shows how to guard your own service.";
 
 /// sqlx logs each statement that it sends, the guard's own included.
 static STATEMENTS: AtomicU64 = AtomicU64::new(0);

@@ -3,9 +3,13 @@
 use anyhow::Context;
 use redis::AsyncCommands;
 use sqlx::{AssertSqlSafe, postgres::PgConnectOptions, sqlite::SqliteConnectOptions};
-use url::Url;
 
 use crate::{baseline, database::Database};
+
+/// An uninstall would also drop the schema `bloom_guard`, if no other table has triggers.
+const DROP_TRIGGERS: &str = "DO $$ BEGIN EXECUTE coalesce((
+    SELECT format('DROP FUNCTION %s CASCADE', tgfoid::regproc) FROM pg_trigger
+     WHERE tgrelid = to_regclass('products') LIMIT 1), ''); END $$";
 
 pub(super) struct Scratch {
     pub database: Database,
@@ -33,13 +37,14 @@ impl Scratch {
             Database::sqlite(SqliteConnectOptions::new().filename(dir.path().join("tour.db")));
         let mut shares_the_log = false;
         let given = database_url.map(Database::open).transpose()?;
+        #[cfg(feature = "mysql")]
         if let Some(Database::MySql(mysql)) = &given {
             let create = sqlx::raw_sql(AssertSqlSafe(format!("CREATE DATABASE {name}")));
             create
                 .execute(&mysql.pool)
                 .await
                 .context("no scratch database could be made at DATABASE_URL")?;
-            let mut url = Url::parse(&mysql.url)?;
+            let mut url = url::Url::parse(&mysql.url)?;
             url.set_path(&name);
             database = Database::open(url.as_str())?;
         }
@@ -60,6 +65,7 @@ impl Scratch {
         let database = match self.database {
             Database::Postgres(_) => "Postgres",
             Database::Sqlite(_) => "SQLite",
+            #[cfg(feature = "mysql")]
             Database::MySql(_) => "MySQL",
         };
         format!(
@@ -71,7 +77,7 @@ impl Scratch {
     pub(super) async fn remove(self) -> anyhow::Result<()> {
         if let Database::Postgres(pool) = &self.database {
             let uninstall = if self.shares_the_log {
-                "SELECT bloom_guard.unwatch(to_regclass('products'), 'id');".into()
+                DROP_TRIGGERS.into()
             } else {
                 bloom_guard::PgSetup::new("products", "id").uninstall_sql()?
             };
@@ -81,6 +87,7 @@ impl Scratch {
                 .await?;
             uninstalled?;
         }
+        #[cfg(feature = "mysql")]
         if let Database::MySql(mysql) = &self.database {
             sqlx::raw_sql(AssertSqlSafe(format!("DROP DATABASE {}", self.name)))
                 .execute(&mysql.pool)

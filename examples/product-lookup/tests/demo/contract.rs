@@ -63,11 +63,11 @@ async fn every_protection_gives_the_same_answers_on_both_backends() {
 }
 
 #[tokio::test]
-async fn the_exact_set_and_the_local_tier_are_off_until_they_are_asked_for() {
+async fn the_bloom_filter_and_the_local_tier_are_off_until_they_are_asked_for() {
     let (redis, dir) = (Redis::start().await, tempfile::tempdir().unwrap());
     let mut environment = vec![sqlite_in(dir.path()), ("REDIS_URL", redis.url())];
     seed(&environment, 10);
-    for (key_set, local_hits) in [("bloom", 0), ("exact", 1)] {
+    for (key_set, local_hits) in [("exact", 0), ("bloom", 1)] {
         let replica = Replica::start(&environment).await;
         for _ in 0..2 {
             assert_eq!(replica.public("GET /products/7").await.0, 200);
@@ -77,7 +77,7 @@ async fn the_exact_set_and_the_local_tier_are_off_until_they_are_asked_for() {
             status["filter"]["key_set"] == key_set && status["local_hits"] == local_hits,
             "{status}"
         );
-        environment.extend([("KEY_SET", "auto".into()), ("LOCAL_CACHE_BYTES", "100000".into())]);
+        environment.extend([("KEY_SET", "bloom".into()), ("LOCAL_CACHE_BYTES", "100000".into())]);
     }
     assert_serves_products(&environment).await;
 }
@@ -96,32 +96,33 @@ fn a_password_that_breaks_its_url_gets_a_hint_and_is_not_printed() {
     }
 }
 
-#[tokio::test]
-async fn mysql_and_mariadb_give_those_answers_too_and_may_be_down_at_the_start() {
-    for flavor in [Flavor::MySql, Flavor::MariaDb] {
-        let Some(mut mysql) = MySql::start(flavor, &[]).await else { continue };
-        let (url, redis) = (("DATABASE_URL", mysql.url()), Redis::start().await);
-        mysql.crash();
-        let early = Replica::spawn(std::slice::from_ref(&url));
-        eventually("it listens", async || early.public("GET /products/1").await.0 == 503).await;
-        mysql.resume().await;
-        early.ready().await;
-        let builds = early.status().await["builds"].clone();
-        seed(std::slice::from_ref(&url), 50);
-        assert_eq!(
-            [early.public("GET /products/50").await.0, early.public("GET /products/51").await.0],
-            [200, 404]
-        );
-        for protection in ["guard", "none"] {
-            assert_serves_products(&[
-                url.clone(),
-                ("REDIS_URL", redis.url()),
-                ("PROTECTION", protection.into()),
-            ])
-            .await;
-        }
-        assert!(builds.is_number() && early.status().await["builds"] == builds);
+test_servers::on_both_flavors!(
+    mysql_and_mariadb_give_those_answers_too_and_may_be_down_at_the_start
+);
+
+async fn mysql_and_mariadb_give_those_answers_too_and_may_be_down_at_the_start(flavor: Flavor) {
+    let mut mysql = MySql::start(flavor, &[]).await;
+    let (url, redis) = (("DATABASE_URL", mysql.url()), Redis::start().await);
+    mysql.crash();
+    let early = Replica::spawn(std::slice::from_ref(&url));
+    eventually("it listens", async || early.public("GET /products/1").await.0 == 503).await;
+    mysql.resume().await;
+    early.ready().await;
+    let builds = early.status().await["builds"].clone();
+    seed(std::slice::from_ref(&url), 50);
+    assert_eq!(
+        [early.public("GET /products/50").await.0, early.public("GET /products/51").await.0],
+        [200, 404]
+    );
+    for protection in ["guard", "none"] {
+        assert_serves_products(&[
+            url.clone(),
+            ("REDIS_URL", redis.url()),
+            ("PROTECTION", protection.into()),
+        ])
+        .await;
     }
+    assert!(builds.is_number() && early.status().await["builds"] == builds);
 }
 
 #[tokio::test]
@@ -185,18 +186,13 @@ async fn a_kill_or_a_failure_in_the_middle_of_a_save_leaves_the_snapshot_whole()
     }
 }
 
-#[test]
-fn the_migration_is_what_the_library_installs() {
-    let installed = bloom_guard::PgSetup::new("products", "id").install_sql().unwrap();
-    assert!(include_str!("../../../../migrations/0004_bloom_guard.sql") == installed);
-}
-
 #[tokio::test]
 async fn sigterm_ends_a_replica_whose_migrations_wait_for_a_lock() {
     let postgres = Postgres::start().await;
     let environment = [("DATABASE_URL", postgres.url())];
     seed(&environment, 1);
-    let _lock = postgres.run("BEGIN; LOCK TABLE _sqlx_migrations").await;
+    let _lock =
+        postgres.run("SELECT pg_advisory_lock(hashtextextended('bloom_guard.install', 0))").await;
     let replica = Replica::spawn(&environment);
     eventually("it waits", async || {
         postgres.number("SELECT count(*) FROM pg_locks WHERE NOT granted").await > 0

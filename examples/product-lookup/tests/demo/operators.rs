@@ -32,7 +32,7 @@ async fn metrics_and_the_log_follow_requests_and_outages() {
         "lookups_total{} 1",
         "lookup_duration_seconds_count{} 1",
         "filter_keys{} 10\n",
-        "filter_capacity{} 10000\n",
+        "filter_capacity{} 8398608\n",
     ];
     until_metrics(&replica, &healthy).await;
 

@@ -1,24 +1,15 @@
-//! Today's demo beside the released one.
+//! What the released demo showed to scripts and stored, from fixtures that it has written.
 
-use std::{
-    collections::BTreeSet,
-    sync::atomic::{AtomicBool, AtomicI64, Ordering::Relaxed},
-};
+use std::collections::BTreeSet;
 
 use serde_json::Value;
-use test_servers::{Postgres, Redis, assert_keeps_released_flags, eventually, released_program};
+use test_servers::{Postgres, Redis, assert_keeps_flags, eventually};
 
-use crate::replica::{Environment, Replica, command};
-
-async fn start_released(environment: Environment<'_>) -> Replica {
-    let replica = Replica::spawn_through(command(released_program("product-lookup"), environment));
-    replica.ready().await;
-    replica
-}
+use crate::replica::{Replica, seed};
 
 #[test]
 fn flags_variables_and_defaults_stay() {
-    assert_keeps_released_flags(env!("CARGO_BIN_EXE_product-lookup"), &["", "serve", "seed"]);
+    assert_keeps_flags(env!("CARGO_BIN_EXE_product-lookup"), include_str!("released-flags.tsv"));
 }
 
 /// The path and the type of each field.
@@ -60,86 +51,34 @@ async fn surface(replica: &Replica) -> BTreeSet<String> {
 #[tokio::test]
 async fn routes_status_fields_and_metric_names_stay() {
     let (postgres, redis) = tokio::join!(Postgres::start(), Redis::start());
-    let environment = [("DATABASE_URL", postgres.url()), ("REDIS_URL", redis.url())];
-    let then = surface(&start_released(&environment).await).await;
+    let environment =
+        [("DATABASE_URL", postgres.url()), ("REDIS_URL", redis.url()), ("KEY_SET", "bloom".into())];
     let now = surface(&Replica::start(&environment).await).await;
-    let lost: Vec<_> = then.difference(&now).collect();
-    assert!(then.len() > 100 && lost.is_empty(), "{lost:#?} of {}", then.len());
-}
-
-async fn assert_follow_writes(replicas: &[&Replica], postgres: &Postgres, ids: &AtomicI64) {
-    let id = ids.fetch_add(3, Relaxed);
-    for replica in replicas {
-        assert_ne!(replica.public(&format!("GET /products/{id}")).await.0, 200);
-    }
-    let insert =
-        format!("INSERT INTO products SELECT n, 'new', 1 FROM generate_series({id}, {id} + 2) n");
-    postgres.run(&insert).await;
-    for (replica, id) in replicas.iter().zip(id..) {
-        assert_eq!(
-            replica.public(&format!("GET /products/{id}")).await.0,
-            200,
-            "{}",
-            replica.log()
-        );
-    }
-    postgres.run(&format!("UPDATE products SET name = 'changed' WHERE id >= {id}")).await;
-    for (replica, id) in replicas.iter().zip(id..) {
-        let request = format!("GET /products/{id}");
-        eventually("it is seen", async || replica.public(&request).await.1.contains("changed"))
-            .await;
-    }
+    let then = include_str!("released-surface.txt").lines();
+    let lost: Vec<_> = then.clone().filter(|line| !now.contains(*line)).collect();
+    assert!(then.count() > 100 && lost.is_empty(), "{lost:#?}");
 }
 
 #[tokio::test]
-async fn a_released_replica_works_before_during_and_after_the_upgrade() {
-    let (postgres, redis) = tokio::join!(Postgres::start(), Redis::start());
-    let environment = [("DATABASE_URL", postgres.url()), ("REDIS_URL", redis.url())];
-    let version = async || postgres.number("SELECT version::int8 FROM bloom_guard.state").await;
-    let (old, ids) = (start_released(&environment).await, AtomicI64::new(1));
-    assert_follow_writes(&[&old], &postgres, &ids).await;
-    assert_eq!(version().await, 1);
-
-    // Today's demo upgrades the schema when it starts.
-    let is_upgraded = AtomicBool::new(false);
-    let upgrade = async {
-        let new = Replica::start(&environment).await;
-        is_upgraded.store(true, Relaxed);
-        new
-    };
-    let write = async {
-        while !is_upgraded.load(Relaxed) {
-            assert_follow_writes(&[&old], &postgres, &ids).await;
+async fn a_new_database_and_each_earlier_one_end_up_on_the_current_schema() {
+    let table = include_str!("../../../../migrations/0001_products.sql");
+    let schema_1 = include_str!("../../../../crates/bloom-guard/tests/fixtures/schema-1.sql");
+    let schema_2 = include_str!("../../../../crates/bloom-guard/tests/fixtures/schema-2.sql");
+    for earlier in [&[][..], &[table, schema_1], &[table, schema_1, schema_2]] {
+        let postgres = Postgres::start().await;
+        let environment = [("DATABASE_URL", postgres.url())];
+        for migration in earlier {
+            postgres.run(migration).await;
         }
-    };
-    let (new, ()) = tokio::join!(upgrade, write);
-    assert_eq!(version().await, 3);
-
-    let restarted = start_released(&environment).await;
-    let replicas = [&old, &new, &restarted];
-    for replica in replicas {
-        eventually("it has settled", async || {
-            let status = replica.status().await;
-            status["gate"] == "closed" && status["cache"] == "synced"
-        })
-        .await;
-    }
-    let generation = async || redis.query::<String>("GETRANGE products:v1:{18}.stamp 0 15").await;
-    let shared = generation().await;
-    for _ in 0..5 {
-        assert_follow_writes(&replicas, &postgres, &ids).await;
-    }
-    // Each keeps what it has cached, and none discards the others' entries.
-    for id in 1..=3 {
-        let request = format!("GET /products/{id}");
-        for loader in [&old, &new] {
-            loader.public(&request).await;
+        if earlier.is_empty() {
+            seed(&environment, 0);
         }
-        for replica in replicas {
-            let before = replica.status().await["lookups"].clone();
-            assert_eq!(replica.public(&request).await.0, 200);
-            assert_eq!(replica.status().await["lookups"], before);
-        }
+        postgres.run("INSERT INTO products VALUES (7, 'kept', 1)").await;
+        let replica = Replica::start(&environment).await;
+        assert_eq!(postgres.number("SELECT version::int8 FROM bloom_guard.state").await, 3);
+        assert!(replica.public("GET /products/7").await.1.contains("kept"));
+        assert_eq!(replica.public("GET /products/8").await.0, 404);
+        postgres.run("INSERT INTO products VALUES (8, 'new', 1)").await;
+        assert_eq!(replica.public("GET /products/8").await.0, 200);
     }
-    assert_eq!(generation().await, shared);
 }

@@ -47,7 +47,7 @@ async fn it_leaves_the_servers_as_it_found_them() {
 
 #[tokio::test]
 async fn it_leaves_mariadb_as_it_found_it() {
-    let mysql = MySql::start(Flavor::MariaDb, &[]).await.unwrap();
+    let mysql = MySql::start(Flavor::MariaDb, &[]).await;
     let before = mysql.column("SHOW DATABASES", 0).await;
     assert_keeps_the_flood_off(&[("DATABASE_URL", mysql.url())]);
     assert_eq!(mysql.column("SHOW DATABASES; SHOW TABLES", 0).await, before);

@@ -6,7 +6,7 @@ use anyhow::ensure;
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use flate2::bufread::MultiGzDecoder;
 
-use super::Unreadable;
+use crate::replay::BadLine;
 
 pub(super) const MAX_LINE_BYTES: usize = 64 << 10;
 const GZIP_MAGIC: &[u8] = &[0x1f, 0x8b];
@@ -28,8 +28,8 @@ impl Line {
         self.text.trim_start().starts_with('#')
     }
 
-    pub(super) fn unreadable(&self, cause: &'static str) -> Unreadable {
-        Unreadable { line: self.number, text: self.text.trim().chars().take(100).collect(), cause }
+    pub(super) fn unreadable(&self, cause: &'static str) -> BadLine {
+        BadLine { line: self.number, text: self.text.trim().chars().take(100).collect(), cause }
     }
 }
 

@@ -6,27 +6,12 @@ use regex_lite::Regex;
 use serde_json::Value;
 
 /// Where Caddy, Traefik and the usual nginx formats put each field, the most exact first.
-const TARGETS: [&str; 8] =
-    ["request/uri", "RequestPath", "request_uri", "request", "uri", "url", "request_path", "path"];
-const QUERIES: [&str; 3] = ["args", "query_string", "query"];
-pub(super) const METHODS: [&str; 8] = [
-    "request/method",
-    "RequestMethod",
-    "request_method",
-    "http_method",
-    "httpMethod",
-    "requestMethod",
-    "method",
-    "verb",
-];
-pub(super) const STATUSES: [&str; 6] = [
-    "status",
-    "DownstreamStatus",
-    "status_code",
-    "statusCode",
-    "response_status",
-    "elb_status_code",
-];
+const TARGETS: [&str; 7] =
+    ["request/uri", "RequestPath", "request_uri", "request", "uri", "url", "path"];
+const QUERIES: [&str; 2] = ["args", "query_string"];
+pub(super) const METHODS: [&str; 4] =
+    ["request/method", "RequestMethod", "request_method", "method"];
+pub(super) const STATUSES: [&str; 3] = ["status", "DownstreamStatus", "status_code"];
 
 /// `"GET /path HTTP/1.1" 200`, whatever comes before and after.
 static COMBINED: LazyLock<Regex> =
@@ -37,12 +22,15 @@ static LOAD_BALANCER: LazyLock<Regex> = LazyLock::new(|| {
         r#"^(?:\w+ )?\d{4}-\S+Z (?:\S+ ){6}(?<status>\S+) \S+ \d+ \d+ "(?<request>[A-Z].*?)"(?: |$)"#,
     )
 });
+/// A header of the W3C format, or a quoted request behind fields that only spaces divide.
+static OTHER_LOG: LazyLock<Regex> =
+    LazyLock::new(|| regex(r#"^#Fields:|[^,;|\t ] +"[A-Z]+ \S+ HTTP/"#));
 
 pub(super) fn regex(pattern: &str) -> Regex {
     Regex::new(pattern).expect("the pattern is a constant, which the tests use")
 }
 
-pub(in crate::replay) struct Request {
+pub(super) struct Request {
     /// `None` if the file does not say.
     pub method: Option<String>,
     pub path: String,
@@ -71,6 +59,11 @@ impl Request {
     }
 }
 
+/// True if the line is of a log that [`parse`] does not read, and so is no row of a table.
+pub(super) fn is_unknown_format(line: &str) -> bool {
+    OTHER_LOG.is_match(line) && parse(line).is_none()
+}
+
 /// `None` if the line is in no log's format.
 pub(super) fn parse(line: &str) -> Option<Result<Request, &'static str>> {
     let line = line.trim();
@@ -89,10 +82,6 @@ pub(super) fn parse(line: &str) -> Option<Result<Request, &'static str>> {
 
 fn parse_json(text: &str) -> Result<Request, &'static str> {
     let object: Value = serde_json::from_str(text).map_err(|_| "is not one JSON object")?;
-    // Docker's log files wrap each line of a container's output.
-    if let Some(wrapped) = object["log"].as_str().and_then(parse) {
-        return wrapped;
-    }
     let field = |names: &[&str]| {
         names.iter().find_map(|name| match object.pointer(&format!("/{name}"))? {
             Value::String(text) if !matches!(&**text, "" | "-") => Some(text.trim().to_owned()),

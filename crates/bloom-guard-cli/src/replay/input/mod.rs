@@ -8,15 +8,10 @@ mod file;
 mod layout;
 mod lines;
 mod log;
+mod real_ids;
+mod recording;
 mod records;
 mod rows;
-mod skipped;
 
-pub use self::{
-    file::{Flag, Input},
-    skipped::{Skipped, Unreadable},
-};
-pub(super) use self::{
-    log::Request,
-    rows::{Row, Rows},
-};
+pub use self::file::{Flag, Input};
+pub(super) use self::recording::Recording;

@@ -11,9 +11,11 @@ use super::{
     log,
 };
 
-/// So many lines decide a file's layout.
+/// How many of a file's first lines decide its layout.
 pub(super) const SAMPLE: usize = 200;
 const MAX_COLUMNS: usize = 1024;
+const UNKNOWN_FORMAT: &str = "it is in a format that the replay does not know. Fix: give it a common, \
+    combined, JSON or AWS load balancer log, or a list of paths or ids, as text or gzipped";
 
 /// What psql and mysql print below a table, and Excel's note of its delimiter.
 static FOOTER: LazyLock<Regex> =
@@ -55,8 +57,14 @@ impl Records {
         })
     }
 
-    pub(super) fn is_log(&self) -> bool {
-        self.sample().any(|text| matches!(log::parse(text), Some(Ok(_))))
+    /// An error for a file that is neither a log that is known, nor a list, nor a table.
+    pub(super) fn is_log(&self) -> anyhow::Result<bool> {
+        let is_log = self.sample().any(|text| matches!(log::parse(text), Some(Ok(_))));
+        let is_binary = |line: &Line| line.text.contains(|c: char| c.is_control() && c != '\t');
+        let is_unknown = self.unread.front().is_some_and(is_binary)
+            || self.unread.iter().any(|line| log::is_unknown_format(&line.text));
+        anyhow::ensure!(is_log || !is_unknown, UNKNOWN_FORMAT);
+        Ok(is_log)
     }
 
     fn sample(&self) -> impl Iterator<Item = &str> {
@@ -107,7 +115,8 @@ impl Records {
             }
             Some(_) => line.text.clone(),
         };
-        let (mut written, mut count) = (0, 0);
+        let mut written = 0;
+        let mut count = 0;
         while let Some(csv) = &mut self.csv {
             text.push('\n');
             let (result, _, bytes, cells) = csv.read_record(

@@ -5,42 +5,42 @@ use std::collections::VecDeque;
 use anyhow::Context;
 
 use super::{
-    Flag, Input, Unreadable,
+    Flag, Input,
     layout::{self, Columns},
     lines::Lines,
     log::{self, Request},
     records::{Record, Records, SAMPLE},
 };
+use crate::replay::BadLine;
 
-pub(in crate::replay) enum Row {
+pub(super) enum Row {
     Request(Request),
     /// One word that is no path.
     Id(String),
-    /// It is empty where the others have their value, or it is a title.
-    Skipped(Unreadable),
-    Unreadable(Unreadable),
+    /// It is empty where the others have their value.
+    Blank(BadLine),
+    Bad(BadLine),
 }
 
-pub(in crate::replay) struct Rows<'a> {
+pub(super) struct Rows<'a> {
     input: &'a Input,
     records: Records,
     /// What was read to find the layout.
     sample: VecDeque<Record>,
-    titles: VecDeque<Unreadable>,
     columns: Columns,
 }
 
 impl<'a> Rows<'a> {
-    pub(crate) fn open(input: &'a Input) -> anyhow::Result<Self> {
+    pub(super) fn open(input: &'a Input) -> anyhow::Result<Self> {
         let lines = input.open()?;
         Self::start(input, lines).with_context(|| format!("{input} can't be read"))
     }
 
     fn start(input: &'a Input, bytes: Box<dyn std::io::Read>) -> anyhow::Result<Self> {
         let mut records = Records::new(Lines::new(bytes)?)?;
-        let (mut sample, mut titles, mut columns) =
-            (VecDeque::new(), VecDeque::new(), Columns::default());
-        if !records.is_log() {
+        let mut sample = VecDeque::new();
+        let mut columns = Columns::default();
+        if !records.is_log()? {
             records.find_delimiter(input.column.is_some());
             while sample.len() < SAMPLE
                 && let Some(record) = records.next()?
@@ -58,18 +58,12 @@ impl<'a> Rows<'a> {
                     names.get(columns.wanted).map_or(String::new(), |name| format!(", {name:?}"));
                 eprintln!("{input}: reading column {}{name}", columns.wanted + 1);
             }
-            if let Some(header) = header {
-                let above = sample.drain(..=header).take(header);
-                titles.extend(above.map(|title| title.line.unreadable("is above the header")));
-            }
+            sample.drain(..header.map_or(0, |at| at + 1));
         }
-        Ok(Self { input, records, sample, titles, columns })
+        Ok(Self { input, records, sample, columns })
     }
 
-    pub(crate) fn next(&mut self) -> anyhow::Result<Option<Row>> {
-        if let Some(title) = self.titles.pop_front() {
-            return Ok(Some(Row::Skipped(title)));
-        }
+    pub(super) fn next(&mut self) -> anyhow::Result<Option<Row>> {
         let record = match self.sample.pop_front() {
             None => self.records.next().with_context(|| format!("{} can't be read", self.input))?,
             record => record,
@@ -81,18 +75,14 @@ impl<'a> Rows<'a> {
         let cell = |column: usize| cells.get(column).filter(|cell| !cell.is_empty());
         let is_table = self.records.has_columns();
         if let Some(logged) = (!is_table).then(|| log::parse(&line.text)).flatten() {
-            return logged
-                .map_or_else(|cause| Row::Unreadable(line.unreadable(cause)), Row::Request);
+            return logged.map_or_else(|cause| Row::Bad(line.unreadable(cause)), Row::Request);
         }
         let value = match cell(self.columns.wanted) {
             _ if line.is_cut => Err("is longer than 64 KiB"),
             _ if is_table && cells.len() > self.columns.count => {
-                return Row::Skipped(line.unreadable("has more columns than the header"));
+                return Row::Blank(line.unreadable("has more columns than the header"));
             }
-            None => return Row::Skipped(line.unreadable("has nothing in that column")),
-            Some(value) if is_table && !self.columns.has_text && layout::is_text(value) => {
-                Err("is not like the others in its column")
-            }
+            None => return Row::Blank(line.unreadable("has nothing in that column")),
             Some(value) => self.interpret_value(value, is_table),
         };
         match value {
@@ -102,7 +92,7 @@ impl<'a> Rows<'a> {
                 path: request.path,
             }),
             Ok(row) => row,
-            Err(cause) => Row::Unreadable(line.unreadable(cause)),
+            Err(cause) => Row::Bad(line.unreadable(cause)),
         }
     }
 
@@ -124,11 +114,8 @@ impl<'a> Rows<'a> {
                 Err("is not one id or path, and in no log's format")
             }
             Err(cause) if may_be_path => Err(cause),
-            _ => {
-                let whole =
-                    layout::without_zero_fraction(value).filter(|_| self.columns.has_fractions);
-                Ok(Row::Id(whole.unwrap_or(value).into()))
-            }
+            _ if self.columns.are_whole => Ok(Row::Id(layout::without_zero_fraction(value).into())),
+            _ => Ok(Row::Id(value.into())),
         }
     }
 }

@@ -12,14 +12,13 @@ use std::{
 };
 
 use anyhow::{Context, anyhow, ensure};
-use bloom_guard::{KeySet, Mode};
+use bloom_guard::{KeySet, Mode, TableSetup};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use regex_lite::Regex;
 use toml::Spanned;
 
 use self::file::{ConfigFile, GuardFile, ListenFile};
 use super::route::Route;
-use crate::database::Spec;
 
 const MAX_BYTES: u64 = 1 << 20;
 const EXAMPLE: &str =
@@ -54,7 +53,7 @@ pub(crate) struct GuardConfig {
     pub name: String,
     /// Where its section begins, counted from 1.
     pub line: usize,
-    pub spec: Spec,
+    pub table: TableSetup,
     pub routes: Vec<Route>,
     pub except: Vec<String>,
     pub pattern: Option<Regex>,
@@ -77,7 +76,8 @@ struct Mistake(Range<usize>, String);
 
 impl Config {
     pub(crate) fn read(path: &Path) -> anyhow::Result<Self> {
-        let (name, mut text) = (path.display(), String::new());
+        let name = path.display();
+        let mut text = String::new();
         let read = File::open(path).and_then(|file| {
             let mut decoded = DecodeReaderBytesBuilder::new().strip_bom(true).build(file);
             decoded.by_ref().take(MAX_BYTES + 1).read_to_string(&mut text)
@@ -164,16 +164,11 @@ impl GuardConfig {
             _ => Err("a key has one to three columns. Fix: write key = \"id\", or key = [\"org\", \"slug\"]".into()),
         }
         })?;
-        let spec = Spec {
-            schema: file.schema,
-            table: file.table,
-            key: columns.clone(),
-            ignore_case: file.ignore_case,
-            swapped_uuids: file.swapped_uuids,
-            keys_only: true,
-            ..Spec::default()
-        };
-        let name = check(name, |name| match spec.for_postgres().uninstall_sql() {
+        let mut table = TableSetup::new(&file.table, &columns[0]).keys_only();
+        table = columns[1..].iter().fold(table, |table, column| table.and_column(column));
+        table = file.schema.as_deref().into_iter().fold(table, TableSetup::schema);
+        table = if file.ignore_case { table.ignore_case() } else { table };
+        let name = check(name, |name| match table.guard_sql() {
             Ok(_) => Ok(name),
             Err(error) => Err(format!("{error}. Fix: check this guard's table, schema and key")),
         })?;
@@ -200,7 +195,7 @@ impl GuardConfig {
         Ok(Self {
             name,
             line,
-            spec,
+            table: if file.swapped_uuids { table.swapped_uuids() } else { table },
             routes: routes.collect::<Result<_, _>>()?,
             except: except.collect::<Result<_, _>>()?,
             pattern: file.pattern.map(|text| check(text, whole_match)).transpose()?,

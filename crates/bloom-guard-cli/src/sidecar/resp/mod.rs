@@ -54,7 +54,8 @@ impl Resp {
 
     async fn serve_commands(&self, stream: &mut TcpStream, mut stop: Stop) -> io::Result<()> {
         let mut session = Session::new(&self.guards, self.password.as_deref());
-        let (mut input, connected_at) = (Vec::new(), Instant::now());
+        let mut input = Vec::new();
+        let connected_at = Instant::now();
         let mut answered_at = connected_at;
         let mut reserved = None;
         while !session.is_over() {

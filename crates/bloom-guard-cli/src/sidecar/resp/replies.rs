@@ -39,14 +39,16 @@ impl Replies {
     }
 
     pub(super) fn whether_exists(&mut self, guard: usize, item: &[u8], is_resp3: bool) {
-        let (start, at) = (self.items.len(), self.bytes.len() + 1);
+        let start = self.items.len();
+        let at = self.bytes.len() + 1;
         self.items.extend_from_slice(item);
         self.yes(is_resp3);
         self.questions.push(Question { guard, item: start..self.items.len(), at });
     }
 
     pub(super) fn append(&mut self, other: Self) {
-        let (items, bytes) = (self.items.len(), self.bytes.len());
+        let items = self.items.len();
+        let bytes = self.bytes.len();
         self.questions.extend(other.questions.into_iter().map(|Question { guard, item, at }| {
             Question { guard, item: item.start + items..item.end + items, at: at + bytes }
         }));
@@ -63,8 +65,8 @@ impl Replies {
         let Self { mut bytes, items, mut questions } = self;
         questions.sort_by_key(|question| question.guard);
         let asked = questions.chunk_by(|a, b| a.guard == b.guard).map(|own| {
-            let (guard, items) =
-                (&guards[own[0].guard], own.iter().map(|one| &items[one.item.clone()]));
+            let guard = &guards[own[0].guard];
+            let items = own.iter().map(|one| &items[one.item.clone()]);
             let items: Vec<_> = items.collect();
             async move { guard.check_items(&items).await }
         });

@@ -5,7 +5,7 @@ use std::mem;
 use subtle::ConstantTimeEq;
 
 use super::{
-    frame::{self, Unread},
+    frame::{self, FrameError},
     replies::Replies,
 };
 use crate::sidecar::guard::Guard;
@@ -29,7 +29,8 @@ type Refusal = String;
 
 impl<'a> Session<'a> {
     pub(super) fn new(guards: &'a [Guard], password: Option<&'a str>) -> Self {
-        let (is_logged_in, replies) = (password.is_none(), Replies::default());
+        let is_logged_in = password.is_none();
+        let replies = Replies::default();
         Self {
             guards,
             password,
@@ -51,12 +52,13 @@ impl<'a> Session<'a> {
 
     /// Runs the whole commands in `input`, and returns their length.
     pub(super) fn run_all(&mut self, input: &[u8]) -> usize {
-        let (mut used, mut words) = (0, Vec::new());
+        let mut used = 0;
+        let mut words = Vec::new();
         while !self.is_over {
             match frame::read(&input[used..], &mut words) {
                 Ok(length) => used += length,
-                Err(Unread::Partial) => break,
-                Err(Unread::Malformed(cause)) => {
+                Err(FrameError::Partial) => break,
+                Err(FrameError::Malformed(cause)) => {
                     self.end_with(format_args!("ERR Protocol error: {cause}"));
                     break;
                 }
@@ -160,7 +162,8 @@ impl<'a> Session<'a> {
         let guard = self.guards.iter().position(|guard| guard.name().as_bytes() == filter);
         let guard = guard
             .ok_or_else(|| format!("ERR the config has no guard named '{}'", quoted(filter)))?;
-        let (replies, is_resp3) = (&mut self.replies, self.is_resp3);
+        let replies = &mut self.replies;
+        let is_resp3 = self.is_resp3;
         match (verb, items) {
             (b"EXISTS", [item]) => replies.whether_exists(guard, item, is_resp3),
             (b"MEXISTS", [_, ..]) => {

@@ -40,6 +40,7 @@ async fn answers(port: u16) -> Vec<String> {
 }
 
 #[tokio::test]
+#[ignore = "it needs nginx"]
 #[cfg_attr(not(target_os = "linux"), ignore = "it sends from several loopback addresses")]
 async fn the_recipe_changes_no_answer_of_a_site_with_settings_of_its_own() {
     let postgres = shop_database().await;
@@ -71,10 +72,7 @@ async fn the_recipe_changes_no_answer_of_a_site_with_settings_of_its_own() {
                     .replace("listen 8080;", &format!("listen 8080; {in_server}"))
                     .replace("    # 2.", &format!("{in_http}\n# 2."))
             };
-            let Some(site) = FrontProxy::start_with("nginx", application, sidecar.http, edit).await
-            else {
-                return;
-            };
+            let site = FrontProxy::start_with("nginx", application, sidecar.http, edit).await;
             seen.push(answers(site.port).await);
         }
         assert_eq!(seen[1], seen[0], "with {in_http} {in_server}");

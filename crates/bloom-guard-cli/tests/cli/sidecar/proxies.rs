@@ -88,7 +88,7 @@ async fn only_the_applications_404s_are_refused(name: &str) {
     let (shop, marking) =
         tokio::join!(PythonShop::start(&postgres), sidecar(&postgres, &shadow, &[]));
     let sidecar = sidecar(&postgres, PythonShop::GUARDS, &[]).await;
-    let Some(proxy) = FrontProxy::start(name, shop.port, sidecar.http).await else { return };
+    let proxy = FrontProxy::start(name, shop.port, sidecar.http).await;
     let get =
         async |proxy: &FrontProxy, id: &str| answers(proxy.port, &[format!("GET {id}")]).await[0];
     eventually("it serves", async || get(&proxy, "/products/42").await == (200, true)).await;
@@ -136,7 +136,7 @@ async fn only_the_applications_404s_are_refused(name: &str) {
     );
     assert!(requests.len() > 700 && count((200, true)) > 100 && count((404, false)) > 30);
 
-    let proxy = FrontProxy::start(name, shop.port, marking.http).await.unwrap();
+    let proxy = FrontProxy::start(name, shop.port, marking.http).await;
     eventually("it serves", async || get(&proxy, "/users/alice").await == (200, true)).await;
     assert!(!proxy.log().contains("would-refuse"));
     assert_eq!(get(&proxy, "/users/bob").await, (404, true));
@@ -147,16 +147,19 @@ async fn only_the_applications_404s_are_refused(name: &str) {
 }
 
 #[tokio::test]
+#[ignore = "it needs nginx"]
 async fn nginx() {
     only_the_applications_404s_are_refused("nginx").await;
 }
 
 #[tokio::test]
+#[ignore = "it needs caddy"]
 async fn caddy() {
     only_the_applications_404s_are_refused("caddy").await;
 }
 
 #[tokio::test]
+#[ignore = "it needs traefik"]
 async fn traefik() {
     only_the_applications_404s_are_refused("traefik").await;
 }

@@ -112,7 +112,8 @@ impl RedisCache {
     /// way, so the keys are written straight into the command.
     fn mget(&self, shard: Shard, separator: &str, names: &[&str]) -> Cmd {
         let stems = self.stems.load();
-        let (stem, count) = (&stems[shard.0], names.len() + 2);
+        let stem = &stems[shard.0];
+        let count = names.len() + 2;
         let mut command = Cmd::with_capacity(count, count * (stem.len() + 16));
         command.arg("MGET");
         for (separator, name) in names.iter().map(|name| (separator, *name)).chain([(".", "stamp")])
@@ -156,7 +157,8 @@ impl RedisCache {
         let mut batches = keys
             .chunks(KEYS_PER_COMMAND)
             .map(|batch| batch.iter().map(|key| self.key(shard, ":", key)).collect::<Vec<_>>());
-        let (last, before) = (batches.next_back().unwrap_or_default(), batches.len());
+        let last = batches.next_back().unwrap_or_default();
+        let before = batches.len();
         for (number, batch) in batches.enumerate() {
             let mut call = DELETE.key(&count);
             call.key(batch).arg(number);

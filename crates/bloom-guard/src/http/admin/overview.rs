@@ -34,11 +34,11 @@ const PAGE: &str = concat!(include_str!("head.html"), include_str!("overview.htm
 #[derive(Default)]
 #[must_use = "call `.into_router()` to get the router"]
 pub struct AdminRouter {
-    guards: Vec<Listed>,
+    guards: Vec<Listing>,
     routes: Router,
 }
 
-struct Listed {
+struct Listing {
     path: String,
     status: Box<dyn Fn() -> Status + Send + Sync>,
     is_awaited: bool,
@@ -68,7 +68,7 @@ impl AdminRouter {
         let path = self.free_path(guard.front_gate().controls().name());
         self.routes = self.routes.nest(&format!("/{path}"), admin_router(guard));
         let guard = guard.clone();
-        self.guards.push(Listed {
+        self.guards.push(Listing {
             path,
             status: Box::new(move || guard.full_status()),
             is_awaited: true,
@@ -79,8 +79,9 @@ impl AdminRouter {
     /// Adds a line for a guard whose `start()` has failed, with the cause. If that is a fault of its
     /// set-up, `/ready` does not wait for it, since the other guards work without it.
     pub fn with_unstarted(mut self, name: &str, error: &Error) -> Self {
-        let (path, status) = (self.free_path(name), Status::unstarted(name, error));
-        self.guards.push(Listed {
+        let path = self.free_path(name);
+        let status = Status::unstarted(name, error);
+        self.guards.push(Listing {
             path,
             status: Box::new(move || status.clone()),
             is_awaited: !error.is_setup(),
@@ -103,7 +104,8 @@ impl AdminRouter {
 
     fn free_path(&self, name: &str) -> String {
         let name = name.replace(|c: char| !c.is_ascii_alphanumeric() && c != '_', "-");
-        let (mut path, mut number) = (format!("guards/{name}"), 1);
+        let mut path = format!("guards/{name}");
+        let mut number = 1;
         while name.is_empty() && number == 1 || self.guards.iter().any(|other| other.path == path) {
             number += 1;
             path = format!("guards/{name}-{number}");
@@ -112,8 +114,8 @@ impl AdminRouter {
     }
 }
 
-fn overview(guards: &[Listed]) -> Overview {
-    let line = |guard: &Listed| Line { path: guard.path.clone(), status: (guard.status)() };
+fn overview(guards: &[Listing]) -> Overview {
+    let line = |guard: &Listing| Line { path: guard.path.clone(), status: (guard.status)() };
     let lines: Vec<Line> = guards.iter().map(line).collect();
     let ready =
         guards.iter().zip(&lines).all(|(guard, line)| line.status.ready || !guard.is_awaited);

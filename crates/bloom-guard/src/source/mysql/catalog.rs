@@ -1,7 +1,10 @@
 //! What the server says of one table.
 
 use super::session::{Flavor, Session, identifier, literal};
-use crate::Error;
+use crate::{
+    Error,
+    source::driver::{Constraints, Index, Link, is_same},
+};
 
 pub(super) struct Catalog {
     pub flavor: Flavor,
@@ -13,7 +16,7 @@ pub(super) struct Catalog {
     pub columns: Vec<Column>,
     /// MariaDB keeps a column for each unique index over long values, and only the binlog shows it.
     pub hidden_columns: usize,
-    pub indexes: Vec<Index>,
+    pub constraints: Constraints,
     pub foreign_keys: Vec<ForeignKey>,
 }
 
@@ -28,16 +31,12 @@ pub(super) struct Column {
     pub extra: String,
 }
 
-pub(super) struct Index {
-    pub is_unique: bool,
-    pub columns: Vec<String>,
-}
-
 pub(super) struct ForeignKey {
     /// Its whole definition.
     pub sql: String,
     pub columns: Vec<String>,
-    pub table: String,
+    table: String,
+    referred_columns: Vec<String>,
     /// Such as `ON DELETE CASCADE`.
     pub rules: String,
 }
@@ -55,7 +54,8 @@ impl Catalog {
         let [_, definition] = session.table(&sql).await?.pop().unwrap_or_default();
 
         let select = |columns: &str, view: &str, order: &str| {
-            let (schema, name) = (literal(schema), literal(name));
+            let schema = literal(schema);
+            let name = literal(name);
             format!(
                 "SELECT {columns} FROM information_schema.{view}
                   WHERE table_schema = {schema} AND table_name = {name} ORDER BY {order}"
@@ -78,6 +78,12 @@ impl Catalog {
             session.table(&select(wanted, "statistics", "index_name, seq_in_index")).await?;
         let indexes = || parts.chunk_by(|[a, ..], [b, ..]| a == b);
         let is_hashed = |parts: &&[[String; 4]]| parts[0][2] == "HASH";
+        let index = |parts: &[[String; 4]]| Index {
+            is_unique: parts[0][1] == "0",
+            columns: parts.iter().map(|[.., column]| column.clone()).collect(),
+        };
+        let foreign_keys: Vec<_> = definition.lines().filter_map(ForeignKey::parse).collect();
+        let links = foreign_keys.iter().flat_map(ForeignKey::links).collect();
         Ok(Self {
             flavor: session.flavor,
             schema,
@@ -89,37 +95,26 @@ impl Catalog {
                 Flavor::MySql => 0,
                 Flavor::MariaDb => indexes().filter(is_hashed).count(),
             },
-            indexes: indexes().map(Index::new).collect(),
-            foreign_keys: definition.lines().filter_map(ForeignKey::parse).collect(),
+            constraints: Constraints { indexes: indexes().map(index).collect(), links },
+            foreign_keys,
         })
     }
 
-    /// Whether one lacks any of these columns, but for those that number themselves.
+    /// True if some unique index lacks one of these columns that does not number itself.
     pub(super) fn has_unique_index_without(&self, columns: &[String]) -> bool {
         let is_counter = |name: &String| {
             self.column(name).is_some_and(|(_, column)| column.extra.contains("auto_increment"))
         };
         let has_all = |index: &Index| {
-            let has = |name: &String| index.columns.iter().any(|own| is_same_column(own, name));
+            let has = |name: &String| index.columns.iter().any(|own| is_same(own, name));
             columns.iter().all(|name| has(name) || is_counter(name))
         };
-        self.indexes.iter().any(|index| index.is_unique && !has_all(index))
+        self.constraints.indexes.iter().any(|index| index.is_unique && !has_all(index))
     }
 
     /// The column, and its place in a row.
     pub(super) fn column(&self, name: &str) -> Option<(usize, &Column)> {
-        self.columns.iter().enumerate().find(|(_, column)| is_same_column(&column.name, name))
-    }
-}
-
-pub(super) fn is_same_column(a: &str, b: &str) -> bool {
-    a.to_lowercase() == b.to_lowercase()
-}
-
-impl Index {
-    fn new(parts: &[[String; 4]]) -> Self {
-        let columns = parts.iter().map(|[.., column]| column.clone()).collect();
-        Self { is_unique: parts[0][1] == "0", columns }
+        self.columns.iter().enumerate().find(|(_, column)| is_same(&column.name, name))
     }
 }
 
@@ -130,11 +125,19 @@ impl ForeignKey {
         let (_, rest) = sql.strip_prefix("CONSTRAINT `")?.split_once("` FOREIGN KEY (`")?;
         let (columns, rest) = rest.split_once("`) REFERENCES `")?;
         let (table, rest) = rest.split_once("` (`")?;
+        let (referred_columns, rules) = rest.rsplit_once("`)")?;
+        let names = |list: &str| list.split("`, `").map(|name| name.replace("``", "`")).collect();
         Some(Self {
             sql: sql.into(),
-            columns: columns.split("`, `").map(|column| column.replace("``", "`")).collect(),
+            columns: names(columns),
             table: table.rsplit("`.`").next()?.replace("``", "`"),
-            rules: rest.rsplit_once("`)")?.1.into(),
+            referred_columns: names(referred_columns),
+            rules: rules.into(),
         })
+    }
+
+    fn links(&self) -> impl Iterator<Item = Link> {
+        let pairs = self.columns.iter().cloned().zip(self.referred_columns.iter().cloned());
+        pairs.map(|(column, to_column)| Link { column, to_table: self.table.clone(), to_column })
     }
 }

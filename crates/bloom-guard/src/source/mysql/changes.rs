@@ -5,10 +5,7 @@ use super::{
     layout::{Layout, TableLayout},
     rows::{Rows, RowsFormat, TableMap, Value},
 };
-use crate::{
-    key::join_parts,
-    source::{Lost, Op},
-};
+use crate::{key::join_parts, source::driver::*};
 
 pub(super) struct Change {
     /// The table's index in the layout.
@@ -21,7 +18,7 @@ pub(super) struct Change {
 }
 
 impl Event {
-    pub(super) fn changes(&self, layout: &Layout) -> Result<Vec<Change>, Lost> {
+    pub(super) fn changes(&self, layout: &Layout) -> Result<Vec<Change>, Loss> {
         let mut changes = Vec::new();
         for (index, table) in layout.tables.iter().enumerate() {
             match self {
@@ -48,14 +45,14 @@ fn read_rows(
     map: &TableMap,
     table: &TableLayout,
     mut push: impl FnMut(Op, Option<String>, bool),
-) -> Result<(), Lost> {
+) -> Result<(), Loss> {
     if map.column_count() != table.column_count {
-        return Err(Lost::Schema);
+        return Err(Loss::Schema);
     }
-    let mut rows = Rows::new(format, bytes, map, &table.key).ok_or(Lost::Unreadable)?;
+    let mut rows = Rows::new(format, bytes, map, &table.key).ok_or(Loss::Unreadable)?;
     // An event has at least one row, even if that takes no bytes and so can't be read.
     loop {
-        let [before, after] = rows.next().ok_or(Lost::Unreadable)?;
+        let [before, after] = rows.next().ok_or(Loss::Unreadable)?;
         let is_key_written = after.iter().flatten().any(|value| *value != Value::NotLogged);
         let is_key_assumed = after.iter().flatten().any(|value| *value == Value::NotLogged);
         let mut push = |op, key| push(op, key, is_key_assumed);
@@ -66,7 +63,7 @@ fn read_rows(
                 push(Op::Update, Some(new))
             }
             (Some(_), Some(LoggedKey::NotLogged)) if !is_key_written => push(Op::Update, None),
-            (_, Some(LoggedKey::NotLogged)) => return Err(Lost::Unreadable),
+            (_, Some(LoggedKey::NotLogged)) => return Err(Loss::Unreadable),
             (old, new) => {
                 for (op, key) in [(Op::Delete, old), (Op::Insert, new)] {
                     match key {

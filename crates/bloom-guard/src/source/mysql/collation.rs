@@ -3,11 +3,7 @@
 //! The server compares texts by the weights of their characters. Under the collations listed here,
 //! a character's weights do not depend on its neighbours, so a table of them makes a fold.
 
-use std::{
-    borrow::Cow,
-    collections::HashMap,
-    sync::{Arc, OnceLock},
-};
+use std::{borrow::Cow, collections::HashMap, sync::Arc};
 
 use tokio::sync::Mutex;
 
@@ -16,7 +12,11 @@ use super::{
     layout::Layout,
     session::{Flavor, Session},
 };
-use crate::{Error, KeyKind, key::Learned, source::deadline::TimeSlice};
+use crate::{
+    Error, KeyKind,
+    key::{Fold, LearnedFold},
+    source::driver::*,
+};
 
 /// These hold texts equal only if they differ in spaces at the end.
 const EXACT: [&str; 3] = ["utf8mb4_bin", "utf8mb4_0900_bin", "utf8mb4_nopad_bin"];
@@ -58,8 +58,8 @@ pub(super) fn supported(flavor: Flavor) -> Vec<&'static str> {
 }
 
 /// What each character folds to.
-#[derive(Default)]
 struct Weights {
+    collation: String,
     text: String,
     /// Where in `text` each character's fold begins, and then its length.
     starts: Vec<u32>,
@@ -69,45 +69,17 @@ struct Weights {
 #[derive(Default)]
 pub(super) struct Collations(Mutex<HashMap<String, Arc<Weights>>>);
 
-/// The folds of one guard's columns.
-#[derive(Default)]
-pub(super) struct Folds(OnceLock<Vec<Option<Arc<Weights>>>>);
+/// The fold of each of a key's columns. `None` for one that needs no weights.
+struct Folds(Vec<Option<Arc<Weights>>>);
 
-impl Folds {
-    pub(super) async fn learn(
-        &self,
-        session: &mut Session,
-        collations: &Collations,
-        layout: &Layout,
-    ) -> Result<(), Error> {
-        let mut folds = Vec::new();
-        for column in &layout.guarded().key {
-            folds.push(match &column.storage {
-                Storage::Text { collation } if WEIGHED.contains(&&**collation) => {
-                    Some(collations.weights(session, collation).await?)
-                }
-                _ => None,
-            });
-        }
-        let address = |fold: &Option<Arc<Weights>>| fold.as_ref().map(Arc::as_ptr);
-        let known = self.0.get_or_init(|| folds.clone());
-        if known.iter().map(address).eq(folds.iter().map(address)) {
-            return Ok(());
-        }
-        Err(Error::setup(
-            "the key's collation has changed since this guard started. Fix: restart the service",
-        ))
-    }
-}
-
-impl Learned for Folds {
-    fn is_known(&self) -> bool {
-        self.0.get().is_some()
+impl LearnedFold for Folds {
+    fn collations(&self) -> Vec<Option<&str>> {
+        self.0.iter().map(|weights| Some(&*weights.as_ref()?.collation)).collect()
     }
 
     /// Most collations ignore spaces at the end, and a CHAR column drops them under any.
     fn apply<'a>(&self, column: usize, text: &'a str) -> Cow<'a, str> {
-        let Some(weights) = self.0.get().and_then(|folds| folds.get(column)?.as_ref()) else {
+        let Some(weights) = self.0.get(column).and_then(Option::as_ref) else {
             return text.trim_end_matches(' ').into();
         };
         let mut folded: String = text.chars().map(|letter| weights.fold(letter)).collect();
@@ -117,6 +89,25 @@ impl Learned for Folds {
 }
 
 impl Collations {
+    /// Tells a guard's fold what its columns' collations hold equal.
+    pub(super) async fn teach(
+        &self,
+        fold: &Fold,
+        session: &mut Session,
+        layout: &Layout,
+    ) -> Result<(), Error> {
+        let mut folds = Vec::new();
+        for column in &layout.guarded().key {
+            folds.push(match &column.storage {
+                Storage::Text { collation } if WEIGHED.contains(&&**collation) => {
+                    Some(self.weights(session, collation).await?)
+                }
+                _ => None,
+            });
+        }
+        fold.learn(Folds(folds))
+    }
+
     async fn weights(&self, session: &mut Session, collation: &str) -> Result<Arc<Weights>, Error> {
         let mut known = self.0.lock().await;
         if let Some(weights) = known.get(collation) {
@@ -156,8 +147,8 @@ impl Weights {
             let private = || char::from_u32(PRIVATE_USE + u32::from_str_radix(weight, 16).ok()?);
             letters.get(weight).copied().or_else(private)
         };
-        let (mut table, mut slice) =
-            (Self { starts: vec![0], ..Self::default() }, TimeSlice::begin());
+        let mut table = Self { collation: collation.into(), text: String::new(), starts: vec![0] };
+        let mut slice = TimeSlice::begin();
         for weights in &all {
             let each = weights.as_bytes().chunks(width).flat_map(str::from_utf8);
             table.text.extend(each.filter_map(letter));
@@ -171,7 +162,8 @@ impl Weights {
 /// A row for each 256 characters, with their weights in hexadecimal and commas between them.
 fn query(collation: &str) -> String {
     let (charset, _) = collation.split_once('_').unwrap_or_default();
-    let (blocks, gap) = (TABLE_SIZE / 256, HIGH_START - LOW_END);
+    let blocks = TABLE_SIZE / 256;
+    let gap = HIGH_START - LOW_END;
     let code = format!("high.n * 256 + low.n + IF(high.n * 256 < {LOW_END}, 0, {gap})");
     format!(
         "WITH RECURSIVE numbers (n) AS (SELECT 0 UNION ALL SELECT n + 1 FROM numbers WHERE n + 1 < {blocks})

@@ -42,7 +42,7 @@ pub(super) enum Storage {
 }
 
 /// One part of a stored key.
-pub(super) enum Stored<'a> {
+pub(super) enum StoredPart<'a> {
     Integer(i128),
     Uuid(Uuid),
     Text(Cow<'a, str>),
@@ -90,11 +90,12 @@ impl Storage {
     }
 
     /// A value of the binlog. `None` if it can equal no key.
-    pub(super) fn logged<'a>(&self, bytes: &'a [u8]) -> Option<Stored<'a>> {
+    pub(super) fn logged<'a>(&self, bytes: &'a [u8]) -> Option<StoredPart<'a>> {
         match *self {
             Self::Integer { bits, is_signed } => {
-                let (top, spare) = (little_endian(bytes) << (64 - bits), 64 - bits);
-                Some(Stored::Integer(if is_signed {
+                let top = little_endian(bytes) << (64 - bits);
+                let spare = 64 - bits;
+                Some(StoredPart::Integer(if is_signed {
                     (top as i64 >> spare).into()
                 } else {
                     (top >> spare).into()
@@ -102,35 +103,35 @@ impl Storage {
             }
             Self::Uuid => padded_uuid(bytes, false),
             Self::Text { ref collation } if collation.starts_with("latin1_") => {
-                Some(Stored::Text(from_latin1(bytes).into()))
+                Some(StoredPart::Text(from_latin1(bytes).into()))
             }
             _ => self.selected(bytes),
         }
     }
 
-    /// The same for a value of a query's result.
-    pub(super) fn selected<'a>(&self, bytes: &'a [u8]) -> Option<Stored<'a>> {
+    /// A value of a query's result. `None` if it can equal no key.
+    pub(super) fn selected<'a>(&self, bytes: &'a [u8]) -> Option<StoredPart<'a>> {
         let text = || str::from_utf8(bytes).ok();
         match self {
-            Self::Integer { .. } => text()?.parse().ok().map(Stored::Integer),
+            Self::Integer { .. } => text()?.parse().ok().map(StoredPart::Integer),
             Self::UuidBytes { is_swapped } => padded_uuid(bytes, *is_swapped),
             Self::Uuid | Self::UuidText => {
-                Uuid::try_parse(text()?.trim_end()).ok().map(Stored::Uuid)
+                Uuid::try_parse(text()?.trim_end()).ok().map(StoredPart::Uuid)
             }
-            Self::Text { .. } => text().map(|text| Stored::Text(text.into())),
+            Self::Text { .. } => text().map(|text| StoredPart::Text(text.into())),
         }
     }
 }
 
 /// The binlog leaves out the zeros at the end.
-fn padded_uuid(bytes: &[u8], is_swapped: bool) -> Option<Stored<'static>> {
+fn padded_uuid(bytes: &[u8], is_swapped: bool) -> Option<StoredPart<'static>> {
     let mut stored = [0; 16];
     stored.get_mut(..bytes.len())?.copy_from_slice(bytes);
     let mut uuid = stored;
     if is_swapped {
         SWAP.iter().zip(stored).for_each(|(&from, byte)| uuid[from] = byte);
     }
-    Some(Stored::Uuid(Uuid::from_bytes(uuid)))
+    Some(StoredPart::Uuid(Uuid::from_bytes(uuid)))
 }
 
 impl KeyColumn {
@@ -151,7 +152,8 @@ impl KeyColumn {
             }
             Storage::Uuid => format!("'{}'", uuid()?),
             Storage::UuidText => {
-                let (usual, plain) = (uuid()?, uuid()?.simple());
+                let usual = uuid()?;
+                let plain = uuid()?.simple();
                 format!("'{usual}', '{usual:X}', '{plain}', '{plain:X}'")
             }
             Storage::Text { collation } => match collation.split_once('_') {
@@ -166,7 +168,7 @@ impl KeyColumn {
 }
 
 /// This matches how a request's key is spelled.
-impl fmt::Display for Stored<'_> {
+impl fmt::Display for StoredPart<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Integer(number) => number.fmt(f),

@@ -1,25 +1,60 @@
-//! A session, with what it has learned of the binlog.
+//! A connection with what it has learned of the binlog, and what all connections share.
 
-use std::sync::Arc;
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, AtomicU64},
+};
 
-use super::{head::HeadReader, session::Session, shared::MySql, stream::Stream};
-use crate::{Error, source::deadline::Progress};
+use tokio::sync::Mutex;
 
-pub(crate) struct Connection {
-    pub(super) database: MySql,
-    pub(super) session: Session,
-    pub(super) heads: HeadReader,
-    /// Only the connection that makes the shared poll has one.
-    pub(super) stream: Option<Stream>,
-    pub(super) progress: Arc<Progress>,
+use super::{
+    address::Address, collation::Collations, head::HeadReader, journal::Journal, session::Session,
+    settled::SettledCheck, stream::Stream,
+};
+use crate::{Error, source::Progress};
+
+pub(super) type Server = Arc<ServerState>;
+
+pub(super) struct ServerState {
+    pub address: Address,
+    /// True once the user was seen to have the right to read the binlog.
+    pub has_streamed: AtomicBool,
+    /// How often the shared stream has found its place gone. No follower may go on past that.
+    pub lost_places: AtomicU64,
+    pub collations: Collations,
+    pub settled: SettledCheck,
+    /// It outlives a connection, so that all guards go on over the next one's stream.
+    pub journal: Mutex<Option<Journal>>,
 }
 
-impl Connection {
-    pub(super) async fn open(database: &MySql) -> Result<Self, Error> {
-        let mut session = Session::open(&database.address).await?;
+impl ServerState {
+    pub(super) fn new(address: Address) -> Self {
+        Self {
+            address,
+            has_streamed: false.into(),
+            lost_places: 0.into(),
+            collations: Collations::default(),
+            settled: SettledCheck::new(),
+            journal: Mutex::default(),
+        }
+    }
+}
+
+pub(super) struct Client {
+    pub database: Server,
+    pub session: Session,
+    pub heads: HeadReader,
+    /// Only the connection that makes the shared poll has one.
+    pub stream: Option<Stream>,
+    pub progress: Arc<Progress>,
+}
+
+impl Client {
+    pub(super) async fn open(server: &Server) -> Result<Self, Error> {
+        let mut session = Session::open(&server.address).await?;
         let heads = HeadReader::begin(&mut session).await?;
         Ok(Self {
-            database: database.clone(),
+            database: server.clone(),
             session,
             heads,
             stream: None,

@@ -5,18 +5,18 @@ use std::{future::pending, time::Duration};
 use tokio::time::sleep;
 
 use super::{
+    connection::Server,
     head::instance_sql,
-    session::{Flavor, Session, error_number},
-    shared::MySql,
+    session::{Flavor, Session},
 };
-use crate::Error;
+use crate::{Error, source::driver::sql::error_number};
 
 const INTERVAL: Duration = Duration::from_millis(100);
 /// MariaDB's error for a wait that was cut short, and MySQL's.
 const WAITED: [u16; 2] = [1205, 3024];
 
 pub(super) struct Watcher {
-    pub database: MySql,
+    pub database: Server,
     /// The server that the scan runs on, and its connection there.
     pub run: String,
     pub connection_id: String,

@@ -1,4 +1,4 @@
-//! MySQL and MariaDB as a [`Database`].
+//! MySQL's and MariaDB's duties as a driver.
 
 use std::{
     sync::{Arc, atomic::Ordering::Relaxed},
@@ -8,32 +8,31 @@ use std::{
 use async_trait::async_trait;
 
 use super::{
-    connection::Connection,
-    followed::{Checked, Followed},
+    connection::{Client, Server},
+    inspect,
+    profile::Profile,
     scan,
-    shared::MySql,
 };
-use crate::{
-    Error, Fault, KeyKinds,
-    source::{
-        Cursor, Interest, Polled,
-        database::{self, BegunScan, Database, OnChange, Read},
-        deadline::Progress,
-    },
-};
+use crate::{Error, KeyKinds, source::driver::*};
 
 const CONNECTION_LIFETIME: Duration = Duration::from_secs(30 * 60);
 
 #[async_trait]
-impl Database for MySql {
-    type Connection = Connection;
+impl Driver for Server {
+    type Connection = Client;
 
-    async fn connect(&self) -> Result<Connection, Error> {
-        Connection::open(self).await
+    const TEACHES_FOLD: bool = true;
+
+    async fn connect(&self) -> Result<Client, Error> {
+        Client::open(self).await
     }
 
     fn connection_lifetime(&self) -> Option<Duration> {
         Some(CONNECTION_LIFETIME)
+    }
+
+    fn name(&self) -> Option<String> {
+        Some(format!("the MySQL database {:?}", self.address.database().unwrap_or_default()))
     }
 
     fn address(&self) -> String {
@@ -41,30 +40,50 @@ impl Database for MySql {
         format!("{}:{} {:?}", url.get_host(), url.get_port(), url.get_socket())
     }
 
-    async fn unsettled(&self, table: &Followed, keys: &[&str]) -> Option<Vec<String>> {
-        let layout = table.for_cache.load_full()?;
-        self.settled.unsettled(&self.address, &layout, keys).await
+    async fn unsettled(&self, table: Option<&Profile>, keys: &[&str]) -> Option<Vec<String>> {
+        self.settled.unsettled(&self.address, &table?.layout.load_full(), keys).await
     }
 }
 
 #[async_trait]
-impl database::Connection for Connection {
-    type Table = Followed;
-    type Checked = Checked;
+impl Connection for Client {
+    type Profile = Profile;
 
-    async fn check(
+    async fn inspect(
         &mut self,
-        table: &Followed,
-        interest: Interest,
-    ) -> Result<(Checked, Vec<String>), Error> {
+        table: &Description,
+        kinds: Option<KeyKinds>,
+        needs: Needs,
+        findings: &mut Findings,
+    ) -> Result<Option<(Profile, KeyKinds)>, Error> {
         let lost_places = self.database.lost_places.load(Relaxed);
-        let (layout, warnings) = table.check(self, interest).await?;
-        let (table, server) = (table.clone(), self.heads.server().to_owned());
-        let checked = Checked { table, interest, layout: layout.into(), lost_places, server };
-        Ok((checked, warnings.iter().map(Fault::to_string).collect()))
+        let layout = inspect::run(self, table, kinds, needs, findings).await?;
+        let Some(kinds) = layout.kinds().filter(|_| findings.faults.is_empty()) else {
+            return Ok(None);
+        };
+        self.database.collations.teach(&table.fold, &mut self.session, &layout).await?;
+        let profile = Profile {
+            description: table.clone(),
+            interest: Interest { kinds, needs },
+            layout: Arc::new(layout).into(),
+            lost_places,
+            server: self.heads.server().to_owned(),
+        };
+        Ok(Some((profile, kinds)))
     }
 
-    fn origin(Checked { server, layout, .. }: &Checked) -> String {
+    async fn begin_scan(self, table: &Description, kinds: KeyKinds) -> Result<Option<Scan>, Error> {
+        scan::begin(self, table, kinds).await
+    }
+
+    fn progress(&self) -> Arc<Progress> {
+        self.progress.clone()
+    }
+}
+
+#[async_trait]
+impl ChangeLog for Client {
+    fn origin(Profile { server, layout, .. }: &Profile) -> String {
         let layout = layout.load();
         let tables = layout.tables.iter().map(|table| {
             let referring = table.referred_by.as_ref().map(|column| &column.name);
@@ -75,21 +94,21 @@ impl database::Connection for Connection {
 
     async fn head(
         &mut self,
-        table: &Followed,
+        table: &Description,
         interest: Interest,
-    ) -> Result<(Checked, Cursor), Error> {
+    ) -> Result<(Profile, Cursor), Error> {
         // The check's error comes first, since it names the fix.
         let head = self.heads.head(&mut self.session).await;
-        let (checked, _) = self.check(table, interest).await?;
-        let cursor = head?.cursor(&checked.layout.load());
-        Ok((checked, cursor))
+        let (profile, _) = self.check(table, interest).await?;
+        let cursor = head?.cursor(&profile.layout.load());
+        Ok((profile, cursor))
     }
 
     async fn poll(
         &mut self,
-        reads: &[Read<'_, Checked>],
+        reads: &[Read<'_, Profile>],
         on_change: OnChange<'_>,
-    ) -> Result<Vec<Polled>, Error> {
+    ) -> Result<Vec<PollResult>, Error> {
         self.database.settled.close_old_connections();
         match reads {
             [read @ Read { is_shared: false, .. }] => {
@@ -97,22 +116,5 @@ impl database::Connection for Connection {
             }
             _ => self.poll_shared(reads, on_change).await,
         }
-    }
-
-    fn progress(&self) -> Arc<Progress> {
-        self.progress.clone()
-    }
-
-    async fn begin_scan(
-        self,
-        table: &Followed,
-        kinds: KeyKinds,
-    ) -> Result<Option<BegunScan>, Error> {
-        scan::begin(self, table, kinds).await
-    }
-
-    /// The server purges its binlog by itself.
-    async fn prune(&mut self) -> Result<Duration, Error> {
-        Ok(Duration::from_secs(24 * 3600))
     }
 }

@@ -7,7 +7,7 @@ use super::{
     statement::Statement,
     wire::number,
 };
-use crate::source::{Lost, Op};
+use crate::source::driver::*;
 
 pub(super) const HEADER_BYTES: usize = 19;
 /// A reader that does not know the event's kind may pass over it.
@@ -17,9 +17,9 @@ const IGNORABLE: u64 = 0x80;
 pub(super) enum Event {
     Nothing,
     Statement(Statement),
-    Rows(Arc<TableMap>, Result<(RowsFormat, Vec<u8>), Lost>),
+    Rows(Arc<TableMap>, Result<(RowsFormat, Vec<u8>), Loss>),
     /// It may have changed any table.
-    Unreadable(Lost),
+    Unreadable(Loss),
 }
 
 #[derive(Clone, Copy)]
@@ -44,7 +44,7 @@ pub(super) enum Kind {
     TableMap,
     /// The format is `None` if they are compressed.
     Rows(Option<RowsFormat>),
-    Unreadable(Lost),
+    Unreadable(Loss),
 }
 
 impl Header {
@@ -83,10 +83,10 @@ impl Kind {
             160..=164 => Self::Bookkeeping,
             166..=171 => Self::Rows(None),
             // The parts of a LOAD DATA that is logged as text.
-            9 | 11 | 17 | 18 => Self::Unreadable(Lost::Statement),
+            9 | 11 | 17 | 18 => Self::Unreadable(Loss::Statement),
             // 40 is a compressed transaction, which may hold any table's rows.
             _ if is_ignorable && code != 40 => Self::Bookkeeping,
-            _ => Self::Unreadable(Lost::Unreadable),
+            _ => Self::Unreadable(Loss::Unreadable),
         }
     }
 }
@@ -102,6 +102,6 @@ mod tests {
             Header::parse(&[0, 0, 0, 0, 100, 1, 0, 0, 0, 30, 0, 0, 0, 9, 9, 0, 0, flags, 0])
         };
         assert_eq!(kind(0x80).unwrap().kind, Kind::Bookkeeping);
-        assert_eq!(kind(0).unwrap().kind, Kind::Unreadable(Lost::Unreadable));
+        assert_eq!(kind(0).unwrap().kind, Kind::Unreadable(Loss::Unreadable));
     }
 }

@@ -8,10 +8,7 @@ use super::{
     layout::Layout,
     session::{Flavor, Session},
 };
-use crate::{
-    Error, Fault,
-    source::{Cursor, Lost},
-};
+use crate::{Error, source::driver::*};
 
 /// Redis compares sequence numbers as doubles, which hold 53 bits.
 const OFFSET_BITS: u32 = 37;
@@ -21,12 +18,12 @@ const ROLE_CHECK: Duration = Duration::from_millis(10);
 const RESET_CHECK: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Place {
+pub(super) struct BinlogPosition {
     pub file: u64,
     pub offset: u64,
 }
 
-impl Place {
+impl BinlogPosition {
     /// Also returns the file's name without its number.
     pub(super) fn new(file_name: &str, offset: u64) -> Option<(&str, Self)> {
         let (stem, number) = file_name.rsplit_once('.')?;
@@ -37,7 +34,7 @@ impl Place {
 /// The end of the binlog. Every commit that has finished lies before it, and so may some that have
 /// not.
 pub(super) struct Head {
-    pub place: Place,
+    pub place: BinlogPosition,
     pub epoch: String,
     /// Tells this server, since its last start, from any other.
     pub run: String,
@@ -45,12 +42,12 @@ pub(super) struct Head {
 }
 
 impl Head {
-    pub(super) fn file_name(&self, place: Place) -> String {
+    pub(super) fn file_name(&self, place: BinlogPosition) -> String {
         format!("{}.{:06}", self.stem, place.file)
     }
 
     pub(super) fn cursor(&self, layout: &Layout) -> Cursor {
-        let Place { file, offset } = self.place;
+        let BinlogPosition { file, offset } = self.place;
         Cursor {
             epoch: self.epoch.clone(),
             fingerprint: layout.fingerprint.clone(),
@@ -60,13 +57,17 @@ impl Head {
     }
 
     /// The place of an earlier cursor.
-    pub(super) fn place_of(&self, cursor: &Cursor, layout: &Layout) -> Result<Place, Lost> {
+    pub(super) fn place_of(
+        &self,
+        cursor: &Cursor,
+        layout: &Layout,
+    ) -> Result<BinlogPosition, Loss> {
         let file = (self.place.file >> FILE_BITS << FILE_BITS) + (cursor.sequence >> OFFSET_BITS);
-        let place = Place { file, offset: cursor.sequence % (1 << OFFSET_BITS) };
+        let place = BinlogPosition { file, offset: cursor.sequence % (1 << OFFSET_BITS) };
         if cursor.epoch != self.epoch || place > self.place {
-            Err(Lost::Epoch)
+            Err(Loss::Epoch)
         } else if cursor.fingerprint != layout.fingerprint {
-            Err(Lost::Schema)
+            Err(Loss::Schema)
         } else {
             Ok(place)
         }
@@ -81,10 +82,10 @@ pub(super) struct HeadReader {
     /// How far the server has applied another's changes, which its own binlog may lack.
     replicated: String,
     was_primary_at: Option<Instant>,
-    last: Place,
+    last: BinlogPosition,
 }
 
-/// What leaves no other trace than a count.
+/// Events that show only in the server's counts of statements.
 #[derive(Default, PartialEq)]
 struct Counts {
     /// A reset of the binlog uses old places again.
@@ -120,7 +121,7 @@ impl HeadReader {
             replicated: String::new(),
             counted_at: Instant::now(),
             was_primary_at: None,
-            last: Place::default(),
+            last: BinlogPosition::default(),
         })
     }
 
@@ -172,14 +173,15 @@ impl HeadReader {
         if self.was_primary_at.is_none_or(|at| at.elapsed() >= ROLE_CHECK) {
             let now = Instant::now();
             if let Some(fault) = self.role_fault(session).await? {
-                return Err(Fault::as_error(&[fault]));
+                return Err(fault.into());
             }
             self.was_primary_at = Some(now);
         }
         loop {
             let status = session.table(status_sql(session)).await?.pop();
             let [file_name, offset] = status.unwrap_or_default();
-            let place = offset.parse().ok().and_then(|offset| Place::new(&file_name, offset));
+            let place =
+                offset.parse().ok().and_then(|offset| BinlogPosition::new(&file_name, offset));
             let (stem, place) = place.ok_or_else(|| Error::setup("the server has no binlog"))?;
             // A place belongs to an epoch if the count was the same before it and after it.
             if !self.may_be_reset(place) || self.recount(session).await? {
@@ -190,7 +192,7 @@ impl HeadReader {
         }
     }
 
-    fn epoch(&self, place: Place) -> String {
+    fn epoch(&self, place: BinlogPosition) -> String {
         let Counts { resets, replication_starts, .. } = self.counts;
         let mut epoch = format!("{} {resets} {}", self.run, place.file >> FILE_BITS);
         if replication_starts > 0 || !self.replicated.is_empty() {
@@ -201,12 +203,12 @@ impl HeadReader {
 
     /// Counting costs several times as much as the rest of a poll. A reset leads to the first file,
     /// so it can hardly hide behind a later one that has only grown.
-    fn may_be_reset(&self, place: Place) -> bool {
+    fn may_be_reset(&self, place: BinlogPosition) -> bool {
         let has_only_grown = place.file == self.last.file && place >= self.last;
         place.file == 1 || !has_only_grown || self.counted_at.elapsed() >= RESET_CHECK
     }
 
-    /// Says whether the counts are as they were.
+    /// Reads the counts again. True if they are as they were.
     async fn recount(&mut self, session: &mut Session) -> Result<bool, Error> {
         self.counted_at = Instant::now();
         let before = std::mem::replace(&mut self.counts, Counts::read(session).await?);

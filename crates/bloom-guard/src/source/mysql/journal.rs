@@ -11,8 +11,10 @@ use std::{
 
 use tokio::time::Instant;
 
-use super::{changes::Change, head::Place, layout::Layout, stream::Stream, wire::Broken};
-use crate::source::{Lost, deadline::Progress};
+use super::{
+    changes::Change, head::BinlogPosition, layout::Layout, stream::Stream, wire::StreamError,
+};
+use crate::source::driver::*;
 
 /// About 15,000 changes. Whoever is further behind reads the binlog apart.
 const MAX_BYTES: usize = 1 << 20;
@@ -21,7 +23,7 @@ const FORGET_AFTER: Duration = Duration::from_secs(60);
 pub(super) struct Journal {
     pub epoch: String,
     /// It has every change before this, which lies between two transactions.
-    pub place: Place,
+    pub place: BinlogPosition,
     /// By the fingerprint of their layout.
     tracks: HashMap<String, Track>,
 }
@@ -30,16 +32,16 @@ pub(super) struct Journal {
 struct Track {
     layout: Arc<Layout>,
     /// No change from here on is missing.
-    from: Place,
-    entries: VecDeque<(Place, Entry)>,
+    from: BinlogPosition,
+    entries: VecDeque<(BinlogPosition, Entry)>,
     bytes: usize,
     wanted_at: Instant,
 }
 
-type Entry = Result<Change, Lost>;
+type Entry = Result<Change, Loss>;
 
 impl Journal {
-    pub(super) fn new(epoch: &str, place: Place) -> Self {
+    pub(super) fn new(epoch: &str, place: BinlogPosition) -> Self {
         Self { epoch: epoch.into(), place, tracks: HashMap::new() }
     }
 
@@ -53,10 +55,10 @@ impl Journal {
     /// `stream` must be at the journal's place.
     pub(super) async fn read_up_to(
         &mut self,
-        end: Place,
+        end: BinlogPosition,
         stream: &mut Stream,
         progress: &Progress,
-    ) -> Result<(), Broken> {
+    ) -> Result<(), StreamError> {
         self.tracks.retain(|_, track| track.wanted_at.elapsed() < FORGET_AFTER);
         // A poll that broke off may have left these.
         self.tracks.values_mut().for_each(|track| track.forget_from(self.place));
@@ -73,23 +75,29 @@ impl Journal {
         stream.drain().await
     }
 
+    /// `None` if the journal does not reach back to `start`.
     pub(super) fn between(
         &self,
         layout: &Layout,
-        start: Place,
-        end: Place,
-    ) -> Result<Vec<&Change>, Lost> {
-        self.tracks.get(&layout.fingerprint).ok_or(Lost::Backlog)?.between(start, end)
+        start: BinlogPosition,
+        end: BinlogPosition,
+    ) -> Option<Result<Vec<&Change>, Loss>> {
+        self.tracks.get(&layout.fingerprint)?.between(start, end)
     }
 }
 
 impl Track {
-    fn new(layout: Arc<Layout>, from: Place) -> Self {
+    fn new(layout: Arc<Layout>, from: BinlogPosition) -> Self {
         Self { layout, from, entries: VecDeque::new(), bytes: 0, wanted_at: Instant::now() }
     }
 
     /// `poll` is the stretch that is being read.
-    fn note(&mut self, place: Place, changes: Result<Vec<Change>, Lost>, poll: Range<Place>) {
+    fn note(
+        &mut self,
+        place: BinlogPosition,
+        changes: Result<Vec<Change>, Loss>,
+        poll: Range<BinlogPosition>,
+    ) {
         match changes {
             Ok(changes) => changes.into_iter().for_each(|change| self.push(place, Ok(change))),
             Err(lost) => self.push(place, Err(lost)),
@@ -100,37 +108,46 @@ impl Track {
         }
     }
 
-    fn forget_from(&mut self, place: Place) {
+    fn forget_from(&mut self, place: BinlogPosition) {
         while let Some((_, entry)) = self.entries.pop_back_if(|(at, _)| *at >= place) {
             self.bytes -= size(&entry);
         }
     }
 
-    fn between(&self, start: Place, end: Place) -> Result<Vec<&Change>, Lost> {
+    fn between(
+        &self,
+        start: BinlogPosition,
+        end: BinlogPosition,
+    ) -> Option<Result<Vec<&Change>, Loss>> {
         if start < self.from && start < end {
-            return Err(Lost::Backlog);
+            return None;
         }
         let entries = &self.entries;
         let [first, last] =
             [start, end].map(|place| entries.partition_point(|(at, _)| *at < place));
-        entries.range(first..last).map(|(_, entry)| entry.as_ref().map_err(|lost| *lost)).collect()
+        Some(
+            entries
+                .range(first..last)
+                .map(|(_, entry)| entry.as_ref().map_err(|lost| *lost))
+                .collect(),
+        )
     }
 
-    fn push(&mut self, place: Place, entry: Entry) {
+    fn push(&mut self, place: BinlogPosition, entry: Entry) {
         self.bytes += size(&entry);
         self.entries.push_back((place, entry));
         while self.bytes > MAX_BYTES
             && let Some((place, entry)) = self.entries.pop_front()
         {
             self.bytes -= size(&entry);
-            self.from = Place { offset: place.offset + 1, ..place };
+            self.from = BinlogPosition { offset: place.offset + 1, ..place };
         }
     }
 }
 
 fn size(entry: &Entry) -> usize {
     let key = entry.as_ref().ok().and_then(|change| change.key.as_ref());
-    size_of::<(Place, Entry)>() + key.map_or(0, String::len)
+    size_of::<(BinlogPosition, Entry)>() + key.map_or(0, String::len)
 }
 
 #[cfg(test)]
@@ -138,33 +155,33 @@ mod tests {
     use proptest::{collection::vec, prelude::*};
 
     use super::*;
-    use crate::source::Op;
 
     proptest! {
-        #![proptest_config(crate::seeded(100))]
+            #![proptest_config(crate::seeded(100))]
 
-        /// Each poll has some events of one large change each. Its first attempt may break off.
-        #[test]
-        fn a_track_has_every_change_of_a_stretch_or_says_that_it_has_not(polls in vec((1..14_u64, 0..14_u64), 1..6)) {
-            let at = |offset| Place { file: 1, offset };
-            let change = || vec![Change { table: 0, op: Op::Insert, is_key_assumed: false, key: Some("k".repeat(MAX_BYTES / 10)) }];
-            let (mut track, mut read) = (Track::new(Arc::default(), at(0)), 0);
-            for (events, broken_off) in polls {
-                let start = read;
-                read += events;
-                for end in [read.min(start + broken_off), read] {
-                    track.forget_from(at(start));
-                    for place in (start..end).map(at) {
-                        if track.from <= place {
-                            track.note(place, Ok(change()), at(start)..at(read));
+            /// Each poll has some events of one large change each. Its first attempt may break off.
+            #[test]
+            fn a_track_has_every_change_of_a_stretch_or_says_that_it_has_not(polls in vec((1..14_u64, 0..14_u64), 1..6)) {
+                let at = |offset| BinlogPosition { file: 1, offset };
+                let change = || vec![Change { table: 0, op: Op::Insert, is_key_assumed: false, key: Some("k".repeat(MAX_BYTES / 10)) }];
+                let mut track = Track::new(Arc::default(), at(0));
+    let mut read = 0;
+                for (events, broken_off) in polls {
+                    let start = read;
+                    read += events;
+                    for end in [read.min(start + broken_off), read] {
+                        track.forget_from(at(start));
+                        for place in (start..end).map(at) {
+                            if track.from <= place {
+                                track.note(place, Ok(change()), at(start)..at(read));
+                            }
                         }
                     }
-                }
-                for since in 0..read {
-                    let found = track.between(at(since), at(read)).map(|changes| changes.len() as u64);
-                    prop_assert!(found == Ok(read - since) || found == Err(Lost::Backlog));
+                    for since in 0..read {
+                        let found = track.between(at(since), at(read)).map(|changes| changes.unwrap().len() as u64);
+                        prop_assert!(found.is_none_or(|found| found == read - since));
+                    }
                 }
             }
         }
-    }
 }

@@ -5,7 +5,7 @@ use sqlx::mysql::MySqlRow;
 use xxhash_rust::xxh3::xxh3_128;
 
 use super::{
-    column::{KeyColumn, Stored},
+    column::{KeyColumn, StoredPart},
     session::{bytes, identifier},
 };
 use crate::{
@@ -25,7 +25,7 @@ pub(super) struct Layout {
 pub(super) struct TableLayout {
     pub schema: String,
     pub name: String,
-    /// Whether the server ignores the case of those two.
+    /// True if the server ignores the case of those two.
     pub ignores_case: bool,
     pub column_count: usize,
     pub key: Vec<KeyColumn>,
@@ -33,7 +33,7 @@ pub(super) struct TableLayout {
     pub referred_by: Option<KeyColumn>,
     #[serde(skip)]
     pub columns: Vec<String>,
-    /// Whether a REPLACE can meet a row by another unique index, and so give it another key.
+    /// True if a REPLACE can meet a row by another unique index, and so give it another key.
     #[serde(skip)]
     pub is_key_replaceable: bool,
 }
@@ -87,7 +87,7 @@ impl TableLayout {
         &self,
         row: &'a MySqlRow,
         part: usize,
-    ) -> sqlx::Result<Option<Stored<'a>>> {
+    ) -> sqlx::Result<Option<StoredPart<'a>>> {
         Ok(bytes(row, part)?.and_then(|bytes| self.key[part].storage.selected(bytes)))
     }
 

@@ -9,7 +9,7 @@ use tokio::net::TcpStream;
 use super::{
     address::Address,
     tls,
-    wire::{Broken, END, OK, Wire, number, terminated},
+    wire::{END, OK, StreamError, Wire, number, terminated},
 };
 use crate::Error;
 
@@ -31,10 +31,10 @@ struct Login {
     is_encrypted: bool,
 }
 
-pub(super) async fn open(address: &Address) -> Result<Wire, Broken> {
+pub(super) async fn open(address: &Address) -> Result<Wire, StreamError> {
     let mut wire = connect(address).await?;
     let greeting = wire.receive().await?;
-    let (offered, nonce, method) = parse_greeting(&greeting).ok_or_else(Broken::malformed)?;
+    let (offered, nonce, method) = parse_greeting(&greeting).ok_or_else(StreamError::malformed)?;
     let is_encrypted = match address.options.get_ssl_mode() {
         MySqlSslMode::Disabled => false,
         MySqlSslMode::Preferred => offered & TLS != 0,
@@ -51,7 +51,8 @@ pub(super) async fn open(address: &Address) -> Result<Wire, Broken> {
     let mut login = Login { password: address.password(), nonce, is_encrypted };
     // The server asks for another method if the account has one.
     let method = if method == CACHING_SHA2 { CACHING_SHA2 } else { NATIVE };
-    let (user, proof) = (address.options.get_username().as_bytes(), login.first_answer(method)?);
+    let user = address.options.get_username().as_bytes();
+    let proof = login.first_answer(method)?;
     wire.send(&[&head, user, &[0, proof.len() as u8], &proof, method, &[0]].concat()).await?;
     for _ in 0..ROUNDS {
         let answer = match &wire.receive().await?[..] {
@@ -60,12 +61,14 @@ pub(super) async fn open(address: &Address) -> Result<Wire, Broken> {
             // The server knew this password's hash, and says OK next.
             [MORE, 3] => continue,
             [MORE, 4] => login.password_or_ask_for_key(2),
-            [MORE, public_key @ ..] => login.encrypt(public_key).ok_or_else(Broken::malformed)?,
+            [MORE, public_key @ ..] => {
+                login.encrypt(public_key).ok_or_else(StreamError::malformed)?
+            }
             _ => break,
         };
         wire.send(&answer).await?;
     }
-    Err(Broken::malformed())
+    Err(StreamError::malformed())
 }
 
 async fn connect(address: &Address) -> std::io::Result<Wire> {
@@ -91,13 +94,13 @@ fn parse_greeting(mut greeting: &[u8]) -> Option<(u32, Vec<u8>, &[u8])> {
 }
 
 impl Login {
-    fn switch(&mut self, mut request: &[u8]) -> Result<Vec<u8>, Broken> {
-        let method = terminated(&mut request).ok_or_else(Broken::malformed)?;
+    fn switch(&mut self, mut request: &[u8]) -> Result<Vec<u8>, StreamError> {
+        let method = terminated(&mut request).ok_or_else(StreamError::malformed)?;
         self.nonce = request.iter().take(NONCE_BYTES).copied().collect();
         self.first_answer(method)
     }
 
-    fn first_answer(&self, method: &[u8]) -> Result<Vec<u8>, Broken> {
+    fn first_answer(&self, method: &[u8]) -> Result<Vec<u8>, StreamError> {
         let Self { password, nonce, .. } = self;
         Ok(match method {
             NATIVE | CACHING_SHA2 | SHA256 if password.is_empty() => Vec::new(),
@@ -111,7 +114,7 @@ impl Login {
             }
             SHA256 => self.password_or_ask_for_key(1),
             _ => {
-                return Err(Broken::Other(Error::setup(format!(
+                return Err(StreamError::Other(Error::setup(format!(
                     "the account logs in by {}. Fix: give it a plain password",
                     method.escape_ascii()
                 ))));

@@ -5,11 +5,11 @@ use std::collections::BTreeSet;
 use futures_util::TryStreamExt;
 use sqlx::AssertSqlSafe;
 
-use super::{changes::Change, followed::Checked, layout::Layout, session::Session};
-use crate::{
-    Error,
-    source::{Lost, Needs, Op, database::Read, deadline::TimeSlice},
+use super::{
+    changes::Change, head::BinlogPosition, journal::Journal, layout::Layout, profile::Profile,
+    session::Session,
 };
+use crate::{Error, source::driver::*};
 
 const KEYS_PER_QUERY: usize = 1000;
 
@@ -24,22 +24,32 @@ pub(super) struct Report<'a, F> {
 }
 
 impl<'a, F: FnMut(Op, &str) + Send> Report<'a, F> {
-    pub(super) fn new(read: &Read<'_, Checked>, layout: &'a Layout, on_change: F) -> Self {
+    pub(super) fn new(read: &Read<'_, Profile>, layout: &'a Layout, on_change: F) -> Self {
         let referred = vec![BTreeSet::new(); layout.tables.len()];
         Self { layout, needs: read.table.interest.needs, room: read.limit, referred, on_change }
+    }
+
+    /// `None` if the journal does not reach back to `start`.
+    pub(super) fn add_from(
+        &mut self,
+        journal: &Journal,
+        start: BinlogPosition,
+        end: BinlogPosition,
+    ) -> Option<Result<(), Loss>> {
+        Some(journal.between(self.layout, start, end)?.and_then(|changes| self.add_all(changes)))
     }
 
     pub(super) fn add_all<'c>(
         &mut self,
         changes: impl IntoIterator<Item = &'c Change>,
-    ) -> Result<(), Lost> {
+    ) -> Result<(), Loss> {
         changes.into_iter().try_for_each(|change| self.add(change))
     }
 
-    fn add(&mut self, Change { table, op, key, is_key_assumed }: &Change) -> Result<(), Lost> {
+    fn add(&mut self, Change { table, op, key, is_key_assumed }: &Change) -> Result<(), Loss> {
         // MariaDB logs a REPLACE as an update, and leaves out the columns that it reset.
         if *is_key_assumed && self.layout.tables[*table].is_key_replaceable {
-            return Err(Lost::Unreadable);
+            return Err(Loss::Unreadable);
         }
         if self.needs == Needs::Keys && (*op == Op::Update || key.is_none()) {
             return Ok(());
@@ -64,17 +74,19 @@ impl<'a, F: FnMut(Op, &str) + Send> Report<'a, F> {
     pub(super) async fn add_referring(
         &mut self,
         session: &mut Session,
-    ) -> Result<Result<(), Lost>, Error> {
-        let (layout, mut slice) = (self.layout, TimeSlice::begin());
+    ) -> Result<Result<(), Loss>, Error> {
+        let layout = self.layout;
+        let mut slice = TimeSlice::begin();
         for (table, changed) in layout.tables.iter().zip(std::mem::take(&mut self.referred)) {
             let Some(column) = &table.referred_by else { continue };
             for changed in Vec::from_iter(changed).chunks(KEYS_PER_QUERY) {
                 let refers: Vec<_> =
                     changed.iter().map(|key| column.equals("guarded", key)).collect();
-                let (select, limit) = (layout.guarded().select_keys(), self.room + 1);
+                let select = layout.guarded().select_keys();
+                let limit = self.room + 1;
                 let sql = format!("{select} WHERE {} LIMIT {limit}", refers.join(" OR "));
-                let (mut rows, mut added) =
-                    (sqlx::raw_sql(AssertSqlSafe(sql)).fetch(&mut session.raw), Ok(()));
+                let mut rows = sqlx::raw_sql(AssertSqlSafe(sql)).fetch(&mut session.raw);
+                let mut added = Ok(());
                 while let Some(row) = rows.try_next().await? {
                     match layout.guarded().selected_key(&row)? {
                         None => added = added.and(self.count_one()),
@@ -94,8 +106,8 @@ impl<'a, F: FnMut(Op, &str) + Send> Report<'a, F> {
         Ok(Ok(()))
     }
 
-    fn count_one(&mut self) -> Result<(), Lost> {
-        self.room = self.room.checked_sub(1).ok_or(Lost::Backlog)?;
+    fn count_one(&mut self) -> Result<(), Loss> {
+        self.room = self.room.checked_sub(1).ok_or(Loss::Backlog)?;
         Ok(())
     }
 }

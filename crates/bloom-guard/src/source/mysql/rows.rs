@@ -6,16 +6,16 @@ use super::{
     column::KeyColumn,
     wire::{counted, little_endian, number, packed},
 };
-use crate::source::Op;
+use crate::source::driver::*;
 
 const JSON: u8 = 245;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(super) struct RowsFormat {
     pub op: Op,
-    /// Whether data of no use here precedes the rows, as on MySQL.
+    /// True if data of no use here precedes the rows, as on MySQL.
     pub has_extra: bool,
-    /// Whether JSON values may be updated in place.
+    /// True if JSON values may be updated in place.
     pub is_partial: bool,
 }
 
@@ -41,11 +41,13 @@ impl TableMap {
             let name = String::from_utf8_lossy(counted(rest)?);
             rest.split_off_first().map(|_nul| name)
         });
-        let (schema, name) = (schema?, name?);
+        let schema = schema?;
+        let name = name?;
         if !is_followed(&schema, &name) {
             return Some(None);
         }
-        let (types, mut details) = (counted(rest)?, counted(rest)?);
+        let types = counted(rest)?;
+        let mut details = counted(rest)?;
         let sizes = types.iter().map_while(|of_type| size(*of_type, &mut details)).collect();
         Some(Some(Self { schema: schema.into(), name: name.into(), types: types.into(), sizes }))
     }
@@ -121,7 +123,8 @@ impl<'a> Rows<'a> {
 
     /// The next row's two images, of which an insert or a delete has one. `None` if it is malformed.
     pub(super) fn next(&mut self) -> Option<[Option<Image<'a>>; 2]> {
-        let (unread, data) = (self.data.len(), &mut self.data);
+        let unread = self.data.len();
+        let data = &mut self.data;
         let before = match &self.before {
             Some(fields) => Some(image(data, fields, self.parts)?),
             None => None,
@@ -140,8 +143,8 @@ impl<'a> Rows<'a> {
 }
 
 fn image<'a>(data: &mut &'a [u8], fields: &[Field], parts: usize) -> Option<Image<'a>> {
-    let (nulls, mut image) =
-        (data.split_off(..fields.len().div_ceil(8))?, vec![Value::NotLogged; parts]);
+    let nulls = data.split_off(..fields.len().div_ceil(8))?;
+    let mut image = vec![Value::NotLogged; parts];
     for (index, Field { size, part }) in fields.iter().enumerate() {
         let value = match *size {
             _ if has_bit(nulls, index) => Value::Null,
@@ -183,7 +186,8 @@ fn size(of_type: u8, details: &mut &[u8]) -> Option<Size> {
         16 => Size::Fixed(detail()?.div_ceil(8) + detail()?),
         // DECIMAL
         246 => {
-            let (digits, fraction) = (detail()?, detail()?);
+            let digits = detail()?;
+            let fraction = detail()?;
             Size::Fixed(decimal(digits.checked_sub(fraction)?) + decimal(fraction))
         }
         // VECTOR, JSON, BLOB and TEXT, GEOMETRY

@@ -12,51 +12,45 @@ use sqlx::AssertSqlSafe;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{
-    column::Stored, connection::Connection, ddl_watch::Watcher, followed::Followed, layout::Layout,
-    session::Session,
+    column::StoredPart, connection::Client, ddl_watch::Watcher, layout::Layout, session::Session,
 };
-use crate::{
-    Error, KeyKinds,
-    source::{
-        Interest, Needs,
-        database::{BegunScan, Keys, OnKey},
-        deadline::TimeSlice,
-    },
-};
+use crate::{Error, KeyKinds, source::driver::*};
 
 const PASSES: [&str; 2] = ["READ UNCOMMITTED", "READ COMMITTED"];
 
 pub(super) async fn begin(
-    mut connection: Connection,
-    table: &Followed,
+    mut connection: Client,
+    table: &Description,
     kinds: KeyKinds,
-) -> Result<Option<BegunScan>, Error> {
+) -> Result<Option<Scan>, Error> {
     let interest = Interest { kinds, needs: Needs::Keys };
-    let (layout, _) = table.check(&mut connection, interest).await?;
-    if !take_slot(&mut connection.session, &layout).await? {
+    let layout = connection.check(table, interest).await?.0.layout.into_inner();
+    if !take_slot(&mut connection.session, &layout, table.concurrent_scans).await? {
         return Ok(None);
     }
     let head = connection.heads.head(&mut connection.session).await?;
-    let (layout, _) = table.check(&mut connection, interest).await?;
-    let Connection { database, mut session, .. } = connection;
-    let (cursor, table) = (head.cursor(&layout), layout.guarded().qualified());
-    let (count, connection_id) =
-        (format!("SELECT COUNT(*) FROM {table}"), session.value("SELECT CONNECTION_ID()").await?);
+    let layout = connection.check(table, interest).await?.0.layout.into_inner();
+    let Client { database, mut session, .. } = connection;
+    let cursor = head.cursor(&layout);
+    let table = layout.guarded().qualified();
+    let count = format!("SELECT COUNT(*) FROM {table}");
+    let connection_id = session.value("SELECT CONNECTION_ID()").await?;
     let watcher = Watcher { database, run: head.run, connection_id, table };
     let count = watcher.watch(session.value(&count).err_into()).await?.parse().unwrap_or_default();
-    Ok(Some(BegunScan { cursor, count, keys: Box::new(AllKeys { session, layout, watcher }) }))
+    Ok(Some(Scan { cursor, count, keys: Box::new(AllKeys { session, layout, watcher }) }))
 }
 
-/// Two replicas scan a table at once, so that a fleet does not stampede after a failover. The
+/// Only so many replicas scan a table at once, so that a fleet does not stampede after a failover. The
 /// timeouts free the slot of one that has frozen.
-async fn take_slot(session: &mut Session, layout: &Layout) -> Result<bool, Error> {
+async fn take_slot(session: &mut Session, layout: &Layout, slots: u16) -> Result<bool, Error> {
     let name =
         format!("bloom-guard scan {:016x}", xxh3_64(layout.guarded().qualified().as_bytes()));
-    let waited_for = rand::random_range(1..=2);
+    let free: String =
+        (1..=slots).map(|slot| format!("WHEN GET_LOCK('{name} {slot}', 0) THEN 1 ")).collect();
+    let waited_for = rand::random_range(1..=slots);
     let sql = format!(
         "SET wait_timeout = 10, net_write_timeout = 10;
-         SELECT CASE 1 WHEN GET_LOCK('{name} 1', 0) THEN 1 WHEN GET_LOCK('{name} 2', 0) THEN 1
-                       ELSE GET_LOCK('{name} {waited_for}', 1) END"
+         SELECT CASE 1 {free} ELSE GET_LOCK('{name} {waited_for}', 1) END"
     );
     Ok(session.value(&sql).await? == "1")
 }
@@ -83,7 +77,8 @@ async fn read_twice(
     layout: &Layout,
     on_key: OnKey<'_>,
 ) -> Result<(), Error> {
-    let (table, mut slice) = (layout.guarded(), TimeSlice::begin());
+    let table = layout.guarded();
+    let mut slice = TimeSlice::begin();
     for isolation in PASSES {
         let sql =
             format!("SET SESSION TRANSACTION ISOLATION LEVEL {isolation}; {}", table.select_keys());
@@ -93,9 +88,9 @@ async fn read_twice(
                 table.selected_key(&row)?.inspect(|key| on_key(key.as_bytes()));
             } else {
                 match table.selected_part(&row, 0)? {
-                    Some(Stored::Integer(number)) => on_key(&(number as u64).to_be_bytes()),
-                    Some(Stored::Uuid(uuid)) => on_key(uuid.as_bytes()),
-                    Some(Stored::Text(text)) => on_key(text.as_bytes()),
+                    Some(StoredPart::Integer(number)) => on_key(&(number as u64).to_be_bytes()),
+                    Some(StoredPart::Uuid(uuid)) => on_key(uuid.as_bytes()),
+                    Some(StoredPart::Text(text)) => on_key(text.as_bytes()),
                     None => {}
                 }
             }

@@ -3,12 +3,12 @@
 use std::{collections::HashMap, sync::atomic::Ordering::Relaxed};
 
 use super::{
-    connection::Connection,
+    connection::Client,
     head::status_sql,
     session::{Flavor, identifier},
     stream::{Reach, Stream},
 };
-use crate::{Error, Fault};
+use crate::{Error, source::Findings};
 
 /// A variable, the value that it must have if the server knows it, and what happens otherwise.
 const REQUIRED: [(&str, &str, &str); 6] = [
@@ -26,23 +26,25 @@ const REQUIRED: [(&str, &str, &str); 6] = [
 
 #[derive(Default)]
 pub(super) struct ServerCheck {
-    pub faults: Vec<Fault>,
-    pub warnings: Vec<Fault>,
-    /// Whether the server ignores the case of tables' names.
+    /// True if the server ignores the case of tables' names.
     pub ignores_case: bool,
     /// The databases that the binlog is limited to, and those that it leaves out.
     filters: [String; 2],
 }
 
 impl ServerCheck {
-    pub(super) async fn run(&mut self, connection: &mut Connection) -> Result<(), Error> {
+    pub(super) async fn run(
+        connection: &mut Client,
+        findings: &mut Findings,
+    ) -> Result<Self, Error> {
+        let mut this = Self::default();
         let session = &mut connection.session;
         let (name, oldest) = match session.flavor {
             Flavor::MySql => ("MySQL 8.0.22", [8, 0, 22]),
             Flavor::MariaDb => ("MariaDB 10.6", [10, 6, 0]),
         };
         if session.version < oldest {
-            self.faults.push(Fault::new("the server is too old", format!("use {name} or later")));
+            findings.fault("the server is too old", format!("use {name} or later"));
         }
         let names = REQUIRED.map(|(name, ..)| name).join("', '");
         let sql = format!(
@@ -51,21 +53,20 @@ impl ServerCheck {
         );
         let variables: HashMap<_, _> =
             session.table(&sql).await?.into_iter().map(|[name, value]| (name, value)).collect();
-        self.check_variables(variables);
-        if self.faults.is_empty() {
+        this.check_variables(variables, findings);
+        if findings.faults.is_empty() {
             let rights = "REPLICATION SLAVE, REPLICATION CLIENT ON *.*";
-            match self.check_replication(connection).await {
+            match this.check_replication(connection, findings).await {
                 Err(error) if error.is_setup() && !error.to_string().contains("Fix:") => {
-                    self.faults
-                        .push(Fault::new(error.to_string(), grant(connection, rights).await?));
+                    findings.fault(error.to_string(), grant(connection, rights).await?);
                 }
                 checked => checked?,
             }
         }
-        Ok(())
+        Ok(this)
     }
 
-    fn check_variables(&mut self, mut variables: HashMap<String, String>) {
+    fn check_variables(&mut self, mut variables: HashMap<String, String>, findings: &mut Findings) {
         // On Percona XtraDB Cluster, `wsrep_on` is no global variable.
         if variables.get("wsrep_provider").is_some_and(|path| !matches!(&**path, "" | "none")) {
             variables.entry("wsrep_on".into()).or_insert("ON".into());
@@ -74,7 +75,7 @@ impl ServerCheck {
         for (name, wanted, effect) in REQUIRED {
             if let Some(value) = other_than(name, wanted) {
                 let fix = format!("set {name}={wanted} in the server's configuration");
-                self.faults.push(Fault::new(format!("{name} is {value}, so {effect}"), fix));
+                findings.fault(format!("{name} is {value}, so {effect}"), fix);
             }
         }
         if let Some(image) = other_than("binlog_row_image", "FULL") {
@@ -82,22 +83,26 @@ impl ServerCheck {
                 "binlog_row_image is {image}, so a write may be logged without its key, which costs \
                  a rebuild or empties the cache"
             );
-            self.warnings.push(Fault::new(cause, "set binlog_row_image=FULL"));
+            findings.warn(cause, "set binlog_row_image=FULL");
         }
         if variables.get("server_id").is_some_and(|id| id == "0") {
             let cause = "server_id is 0, so the server lets nobody read its binlog";
-            self.faults.push(Fault::new(cause, "set server_id=1, or any other id of its own"));
+            findings.fault(cause, "set server_id=1, or any other id of its own");
         }
         self.ignores_case = other_than("lower_case_table_names", "0").is_some();
     }
 
-    async fn check_replication(&mut self, connection: &mut Connection) -> Result<(), Error> {
-        let Connection { database, session, heads, .. } = connection;
-        self.faults.extend(heads.role_fault(session).await?);
+    async fn check_replication(
+        &mut self,
+        connection: &mut Client,
+        findings: &mut Findings,
+    ) -> Result<(), Error> {
+        let Client { database, session, heads, .. } = connection;
+        findings.faults.extend(heads.role_fault(session).await?);
         let [_, _, only, except] =
             session.table(status_sql(session)).await?.pop().unwrap_or_default();
         self.filters = [only, except];
-        if self.faults.is_empty() && !database.has_streamed.load(Relaxed) {
+        if findings.faults.is_empty() && !database.has_streamed.load(Relaxed) {
             let head = heads.head(session).await?;
             Stream::open(&database.address, session.flavor, &head, head.place, Reach::ToTheEnd)
                 .await?;
@@ -106,7 +111,7 @@ impl ServerCheck {
         Ok(())
     }
 
-    pub(super) fn check_filters(&mut self, schema: &str) {
+    pub(super) fn check_filters(&self, schema: &str, findings: &mut Findings) {
         let ([only, except], ignores_case) = (&self.filters, self.ignores_case);
         let holds = |list: &str| {
             list.split(',')
@@ -114,18 +119,17 @@ impl ServerCheck {
         };
         let fix = "take binlog-do-db and binlog-ignore-db out of the server's configuration";
         if holds(except) || !(only.is_empty() || holds(only)) {
-            self.faults
-                .push(Fault::new(format!("the binlog leaves out the database {schema}"), fix));
+            findings.fault(format!("the binlog leaves out the database {schema}"), fix);
         } else if !only.is_empty() || !except.is_empty() {
             let cause = "the binlog is filtered, so it misses a RENAME or an ALTER from a session \
                          that uses a database which is left out";
-            self.warnings.push(Fault::new(cause, fix));
+            findings.warn(cause, fix);
         }
     }
 }
 
 /// The fix for a missing right.
-pub(super) async fn grant(connection: &mut Connection, rights: &str) -> Result<String, Error> {
+pub(super) async fn grant(connection: &mut Client, rights: &str) -> Result<String, Error> {
     let account = connection.session.value("SELECT CURRENT_USER()").await?;
     let (user, host) = account.rsplit_once('@').unwrap_or((&account, "%"));
     Ok(format!(
@@ -143,9 +147,10 @@ mod tests {
     #[test]
     fn a_galera_node_is_known_by_its_provider_where_it_has_no_switch() {
         let is_refused = |variables: &[(&str, &str)]| {
-            let mut check = ServerCheck::default();
-            check.check_variables(variables.iter().map(|&(a, b)| (a.into(), b.into())).collect());
-            check.faults.iter().any(|fault| fault.cause().contains("Galera"))
+            let variables = variables.iter().map(|&(a, b)| (a.into(), b.into())).collect();
+            let mut findings = Findings::default();
+            ServerCheck::default().check_variables(variables, &mut findings);
+            findings.faults.iter().any(|fault| fault.cause().contains("Galera"))
         };
         let provider = ("wsrep_provider", "/usr/lib/galera4/libgalera_smm.so");
         assert!(is_refused(&[provider]));

@@ -1,9 +1,6 @@
 //! Statements on a connection of the guard's own, which works under any of the server's defaults.
 
-use sqlx::{
-    AssertSqlSafe, ConnectOptions, MySqlConnection, Row,
-    mysql::{MySqlDatabaseError, MySqlRow},
-};
+use sqlx::{AssertSqlSafe, ConnectOptions, MySqlConnection, Row, mysql::MySqlRow};
 
 use super::address::Address;
 
@@ -91,15 +88,4 @@ pub(super) fn hex(bytes: &[u8]) -> String {
 /// In hexadecimal, no text needs escaping.
 pub(super) fn literal(text: &str) -> String {
     format!("_utf8mb4 {}", hex(text.as_bytes()))
-}
-
-pub(super) fn error_number(error: &sqlx::Error) -> Option<u16> {
-    Some(error.as_database_error()?.try_downcast_ref::<MySqlDatabaseError>()?.number())
-}
-
-/// A user's limit on connections or queries has the same SQL state as a missing right.
-pub(super) const OVER_A_QUOTA: [u16; 2] = [1203, 1226];
-
-pub(crate) fn is_over_a_quota(error: &sqlx::Error) -> bool {
-    error_number(error).is_some_and(|number| OVER_A_QUOTA.contains(&number))
 }

@@ -119,7 +119,8 @@ fn parts_of_query(layout: &Layout, table: &TableLayout, keys: &[&str]) -> (Strin
     let of_column = |name: &String| format!("IFNULL(CRC32(watched.{}), '-')", identifier(name));
     let columns: Vec<_> = table.columns.iter().map(of_column).collect();
     let checksum = format!("SUM(CRC32(CONCAT_WS(',', {})) + 1)", columns.join(", "));
-    let (watched, guarded) = (format!("{} watched", table.qualified()), layout.guarded());
+    let watched = format!("{} watched", table.qualified());
+    let guarded = layout.guarded();
     let Some(referring) = &table.referred_by else {
         let rows = format!("{watched} WHERE {}", table.has_one_of("watched", keys));
         return (table.key_columns("watched"), rows, checksum);

@@ -6,20 +6,14 @@ use std::{collections::HashMap, sync::Arc};
 use super::{
     address::Address,
     event::{Event, HEADER_BYTES, Header, Kind},
-    head::{Head, Place, instance_sql},
+    head::{BinlogPosition, Head, instance_sql},
     login,
     rows::TableMap,
     session::Flavor,
     statement::Statement,
-    wire::{Broken, ERROR, OK, Wire, little_endian},
+    wire::{ERROR, OK, StreamError, Wire, little_endian},
 };
-use crate::{
-    Error,
-    source::{
-        Lost,
-        deadline::{Progress, TimeSlice},
-    },
-};
+use crate::{Error, source::driver::*};
 
 /// The server notices that a reader has gone only when it sends something. MariaDB ends the stream
 /// at an XA transaction unless the reader says that it knows its events.
@@ -47,8 +41,8 @@ pub(super) enum Reach {
 pub(super) struct Stream {
     wire: Wire,
     /// Every event before it has been returned.
-    pub place: Place,
-    /// Whether this file's events end in a checksum. `None` until the file has said.
+    pub place: BinlogPosition,
+    /// True if this file's events end in a checksum. `None` until the file has said.
     has_checksums: Option<bool>,
     /// The tables of the statement that is being read, by number. `None` for one that nobody follows.
     tables: HashMap<u64, Option<Arc<TableMap>>>,
@@ -60,22 +54,23 @@ impl Stream {
         address: &Address,
         flavor: Flavor,
         head: &Head,
-        place: Place,
+        place: BinlogPosition,
         reach: Reach,
-    ) -> Result<Self, Broken> {
+    ) -> Result<Self, StreamError> {
         // The request has no room for a place past 4 GiB.
-        let offset = u32::try_from(place.offset).map_err(|_| Broken::PlaceIsGone)?;
+        let offset = u32::try_from(place.offset).map_err(|_| StreamError::PositionIsGone)?;
         let mut wire = login::open(address).await?;
         wire.query(AS_A_READER).await?;
         if wire.query(&instance_sql(flavor)).await?.as_deref() != Some(head.run.as_bytes()) {
-            return Err(Broken::Other(Error::unavailable(
+            return Err(StreamError::Other(Error::unavailable(
                 "two connections have reached different servers. If that lasts, let the URL lead straight to the primary",
             )));
         }
 
         // Two readers with one id would evict each other.
         let id = rand::random_range(1 << 24..u32::MAX).to_le_bytes();
-        let (flags, file) = ((reach as u16).to_le_bytes(), head.file_name(place));
+        let flags = (reach as u16).to_le_bytes();
+        let file = head.file_name(place);
         let request = [&offset.to_le_bytes()[..], &flags, &id, file.as_bytes()].concat();
         wire.command(COM_BINLOG_DUMP, &request).await?;
         // The first event only repeats the request. It shows that the role may read the binlog.
@@ -94,8 +89,9 @@ impl Stream {
         &mut self,
         is_followed: impl Fn(&str, &str) -> bool,
         progress: &Progress,
-    ) -> Result<(Place, Event), Broken> {
-        let (before, mut bytes) = (self.place, Vec::new());
+    ) -> Result<(BinlogPosition, Event), StreamError> {
+        let before = self.place;
+        let mut bytes = Vec::new();
         self.wire.begin(&mut bytes, 1 + HEADER_BYTES).await?;
         let ended = || Error::unavailable("the server ended the binlog's stream");
         let header = bytes.strip_prefix(&[OK]).and_then(Header::parse).ok_or_else(ended)?;
@@ -118,7 +114,7 @@ impl Stream {
     }
 
     /// Takes the heartbeats that have come, so that they don't pile up, and any error behind them.
-    pub(super) async fn drain(&mut self) -> Result<(), Broken> {
+    pub(super) async fn drain(&mut self) -> Result<(), StreamError> {
         loop {
             match self.wire.peek()? {
                 [ERROR, ..] => {}
@@ -135,33 +131,34 @@ impl Stream {
         &mut self,
         header: Header,
         is_followed: impl Fn(&str, &str) -> bool,
-    ) -> Result<Event, Broken> {
+    ) -> Result<Event, StreamError> {
         let checksum = if self.has_checksums == Some(true) { CHECKSUM_BYTES } else { 0 };
-        let (length, mut body) = (header.body_bytes.saturating_sub(checksum), Vec::new());
+        let length = header.body_bytes.saturating_sub(checksum);
+        let mut body = Vec::new();
         match header.kind {
             Kind::Bookkeeping | Kind::Heartbeat => return Ok(Event::Nothing),
             Kind::Unreadable(lost) => return Ok(Event::Unreadable(lost)),
             Kind::Rows(format) => {
                 self.wire.read(&mut body, TABLE_ID_BYTES + 2).await?;
                 let (id, flags) =
-                    body.split_at_checked(TABLE_ID_BYTES).ok_or_else(Broken::malformed)?;
+                    body.split_at_checked(TABLE_ID_BYTES).ok_or_else(StreamError::malformed)?;
                 let table = self.tables.get(&little_endian(id)).cloned();
                 if flags.first().is_some_and(|flags| flags & ENDS_STATEMENT != 0) {
                     self.tables.clear();
                 }
-                let Some(table) = table else { return Ok(Event::Unreadable(Lost::Unreadable)) };
+                let Some(table) = table else { return Ok(Event::Unreadable(Loss::Unreadable)) };
                 let Some(table) = table else { return Ok(Event::Nothing) };
                 if length > MAX_EVENT_BYTES {
-                    return Ok(Event::Rows(table, Err(Lost::TooLarge)));
+                    return Ok(Event::Rows(table, Err(Loss::TooLarge)));
                 }
                 let mut rows = Vec::new();
                 self.wire.read(&mut rows, length.saturating_sub(body.len())).await?;
                 return Ok(Event::Rows(
                     table,
-                    format.map(|format| (format, rows)).ok_or(Lost::Unreadable),
+                    format.map(|format| (format, rows)).ok_or(Loss::Unreadable),
                 ));
             }
-            _ if length > MAX_EVENT_BYTES => return Ok(Event::Unreadable(Lost::TooLarge)),
+            _ if length > MAX_EVENT_BYTES => return Ok(Event::Unreadable(Loss::TooLarge)),
             Kind::Format => self.wire.read(&mut body, header.body_bytes).await?,
             Kind::Rotation | Kind::TableMap | Kind::Statement => {
                 self.wire.read(&mut body, length).await?
@@ -170,7 +167,7 @@ impl Stream {
         let understood = match header.kind {
             Kind::Statement => {
                 let statement = Statement::parse(&body).map(Event::Statement);
-                return Ok(statement.unwrap_or(Event::Unreadable(Lost::Unreadable)));
+                return Ok(statement.unwrap_or(Event::Unreadable(Loss::Unreadable)));
             }
             Kind::Format => {
                 self.has_checksums = body.iter().rev().nth(CHECKSUM_BYTES).map(|kind| *kind == 1);
@@ -184,11 +181,11 @@ impl Stream {
                     .is_some()
             }),
         };
-        if understood { Ok(Event::Nothing) } else { Err(Broken::malformed()) }
+        if understood { Ok(Event::Nothing) } else { Err(StreamError::malformed()) }
     }
 }
 
-fn rotation(body: &[u8]) -> Option<Place> {
+fn rotation(body: &[u8]) -> Option<BinlogPosition> {
     let (offset, file_name) = body.split_at_checked(8)?;
-    Some(Place::new(str::from_utf8(file_name).ok()?, little_endian(offset))?.1)
+    Some(BinlogPosition::new(str::from_utf8(file_name).ok()?, little_endian(offset))?.1)
 }

@@ -18,14 +18,14 @@ use tokio_rustls::TlsConnector;
 
 use super::{
     address::Address,
-    wire::{Broken, Socket},
+    wire::{Socket, StreamError},
 };
 use crate::{BoxError, Error, ErrorKind, server_url};
 
 pub(super) async fn connect(
     address: &Address,
     socket: Box<dyn Socket>,
-) -> Result<impl Socket + use<>, Broken> {
+) -> Result<impl Socket + use<>, StreamError> {
     let mode = address.options.get_ssl_mode();
     let files = ["sslca", "sslcert", "sslkey"].map(|name| address.file(name));
     let name = address.parameter("tlssniservername").unwrap_or_else(|| address.host().into());
@@ -120,7 +120,7 @@ impl ServerCertVerifier for Verifier {
 }
 
 #[cfg(test)]
-mod tests {
+mod on_a_server {
     use test_servers::{Certificates, Flavor, MySql};
 
     use super::{super::login, *};
@@ -128,8 +128,9 @@ mod tests {
     /// sqlx connects first, so no guard gets this far with a certificate that is wrong.
     #[tokio::test]
     async fn each_mode_checks_as_much_as_it_says() {
-        let (own, other) = (Certificates::generate(), Certificates::generate());
-        let server = MySql::start_with_tls(Flavor::MariaDb, &own).await.unwrap();
+        let own = Certificates::generate();
+        let other = Certificates::generate();
+        let server = MySql::start_with_tls(Flavor::MariaDb, &own).await;
         for (mode, authority, name, is_taken) in [
             ("required", &other, "elsewhere", true),
             ("verify_ca", &own, "elsewhere", true),
@@ -137,7 +138,8 @@ mod tests {
             ("verify_identity", &own, "localhost", true),
             ("verify_identity", &own, "elsewhere", false),
         ] {
-            let (url, root) = (server.url(), authority.root());
+            let url = server.url();
+            let root = authority.root();
             let url = format!(
                 "{url}?ssl-mode={mode}&ssl-ca={}&tls-sni-servername={name}",
                 root.display()

@@ -8,6 +8,7 @@ pub(super) enum Token {
     Word(String),
     Quoted(String),
     Dot,
+    Comma,
 }
 
 impl Token {
@@ -18,7 +19,7 @@ impl Token {
     pub(super) fn text(&self) -> &str {
         match self {
             Self::Word(text) | Self::Quoted(text) => text,
-            Self::Dot => "",
+            Self::Dot | Self::Comma => "",
         }
     }
 }
@@ -36,7 +37,8 @@ pub(super) fn readings(text: &str) -> Vec<Vec<Token>> {
 /// `None` if a quote or a comment is never closed, so that the server can't have read it this way.
 fn split(mut text: &str, escapes: bool, runs_comments: bool) -> Option<Vec<Token>> {
     let is_in_word = |c: char| c.is_ascii_alphanumeric() || c == '_' || c == '$' || !c.is_ascii();
-    let (mut tokens, mut is_in_comment) = (Vec::new(), false);
+    let mut tokens = Vec::new();
+    let mut is_in_comment = false;
     while let Some(first) = text.chars().next() {
         let code = text.strip_prefix("/*!").or(text.strip_prefix("/*M!")).filter(|_| runs_comments);
         let is_dashed =
@@ -62,6 +64,7 @@ fn split(mut text: &str, escapes: bool, runs_comments: bool) -> Option<Vec<Token
             rest
         } else {
             tokens.extend((first == '.').then_some(Token::Dot));
+            tokens.extend((first == ',').then_some(Token::Comma));
             &text[1..]
         };
         if tokens.len() > MAX_TOKENS {
@@ -73,7 +76,8 @@ fn split(mut text: &str, escapes: bool, runs_comments: bool) -> Option<Vec<Token
 
 /// What comes before the closing quote, and what after it.
 fn quoted(text: &str, quote: char, escapes: bool) -> Option<(String, &str)> {
-    let (mut inside, mut rest) = (String::new(), text.chars());
+    let mut inside = String::new();
+    let mut rest = text.chars();
     loop {
         match rest.next()? {
             '\\' if escapes => inside.push(rest.next()?),

@@ -7,8 +7,7 @@ use std::io;
 use futures_util::FutureExt;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 
-use super::session::OVER_A_QUOTA;
-use crate::Error;
+use crate::{Error, source::driver::sql::OVER_A_QUOTA};
 
 /// A packet of this length is followed by more of the same payload.
 const FULL_PACKET: usize = 0xff_ffff;
@@ -31,9 +30,9 @@ pub(super) struct Wire {
     goes_on: bool,
 }
 
-pub(super) enum Broken {
+pub(super) enum StreamError {
     /// The binlog was purged or reset.
-    PlaceIsGone,
+    PositionIsGone,
     Other(Error),
 }
 
@@ -44,10 +43,10 @@ impl Wire {
     }
 
     /// Goes on over a socket that is made from this one.
-    pub(super) async fn upgrade<S: Socket + 'static, F: Future<Output = Result<S, Broken>>>(
+    pub(super) async fn upgrade<S: Socket + 'static, F: Future<Output = Result<S, StreamError>>>(
         self,
         wrap: impl FnOnce(Box<dyn Socket>) -> F,
-    ) -> Result<Self, Broken> {
+    ) -> Result<Self, StreamError> {
         Ok(Self { sequence: self.sequence, ..Self::new(wrap(self.socket.into_inner()).await?) })
     }
 
@@ -64,13 +63,14 @@ impl Wire {
     }
 
     /// Runs a statement, and returns the first value of its last row.
-    pub(super) async fn query(&mut self, sql: &str) -> Result<Option<Vec<u8>>, Broken> {
+    pub(super) async fn query(&mut self, sql: &str) -> Result<Option<Vec<u8>>, StreamError> {
         self.command(COM_QUERY, sql.as_bytes()).await?;
         if self.receive().await?.first() == Some(&OK) {
             return Ok(None);
         }
         // The columns' descriptions come first, and then the rows. Each list has an end.
-        let (mut last, mut ends) = (Vec::new(), 0);
+        let mut last = Vec::new();
+        let mut ends = 0;
         while ends < 2 {
             match self.receive().await? {
                 payload if payload.first() == Some(&END) => ends += 1,
@@ -82,7 +82,7 @@ impl Wire {
     }
 
     /// A payload that is known to be small.
-    pub(super) async fn receive(&mut self) -> Result<Vec<u8>, Broken> {
+    pub(super) async fn receive(&mut self) -> Result<Vec<u8>, StreamError> {
         let mut payload = Vec::new();
         self.begin(&mut payload, BUFFER_BYTES).await?;
         while self.skip_some().await? {}
@@ -90,7 +90,11 @@ impl Wire {
     }
 
     /// Reads up to `length` bytes of the next payload. The server's error is an error.
-    pub(super) async fn begin(&mut self, into: &mut Vec<u8>, length: usize) -> Result<(), Broken> {
+    pub(super) async fn begin(
+        &mut self,
+        into: &mut Vec<u8>,
+        length: usize,
+    ) -> Result<(), StreamError> {
         self.goes_on = true;
         self.read(into, length).await?;
         if into.first() != Some(&ERROR) {
@@ -103,7 +107,8 @@ impl Wire {
     /// Appends up to `length` more bytes of the payload.
     pub(super) async fn read(&mut self, into: &mut Vec<u8>, mut length: usize) -> io::Result<()> {
         while length > 0 && self.has_more().await? {
-            let (start, now) = (into.len(), length.min(self.left));
+            let start = into.len();
+            let now = length.min(self.left);
             into.resize(start + now, 0);
             self.socket.read_exact(&mut into[start..]).await?;
             self.left -= now;
@@ -149,7 +154,7 @@ pub(super) fn number(bytes: &mut &[u8], width: usize) -> Option<u64> {
     bytes.split_off(..width).map(little_endian)
 }
 
-/// The same for a number whose first byte says how wide it is.
+/// Takes a number whose first byte says how wide it is.
 pub(super) fn packed(bytes: &mut &[u8]) -> Option<usize> {
     let wide = match *bytes.split_off_first()? {
         small @ ..=250 => small.into(),
@@ -173,14 +178,14 @@ pub(super) fn terminated<'a>(bytes: &mut &'a [u8]) -> Option<&'a [u8]> {
     bytes.split_off(..=length).map(|text| &text[..length])
 }
 
-fn refusal(payload: &[u8]) -> Broken {
+fn refusal(payload: &[u8]) -> StreamError {
     let code = payload.get(1..3).map_or(0, little_endian) as u16;
     let text = String::from_utf8_lossy(payload.get(3..).unwrap_or_default());
     let with_state = text.strip_prefix('#').and_then(|text| text.split_at_checked(5));
     let (state, message) = with_state.unwrap_or(("", &text));
     let is_for_good = ["28", "42"].iter().any(|class| state.starts_with(class));
-    Broken::Other(match code {
-        NO_SUCH_PLACE => return Broken::PlaceIsGone,
+    StreamError::Other(match code {
+        NO_SUCH_PLACE => return StreamError::PositionIsGone,
         _ if is_for_good && !OVER_A_QUOTA.contains(&code) => {
             Error::setup(format!("the binlog can't be read: {message}"))
         }
@@ -188,30 +193,30 @@ fn refusal(payload: &[u8]) -> Broken {
     })
 }
 
-impl Broken {
+impl StreamError {
     pub(super) fn malformed() -> Self {
         Self::Other(Error::unavailable("the server sent something that is not understood here"))
     }
 }
 
-impl From<io::Error> for Broken {
+impl From<io::Error> for StreamError {
     fn from(error: io::Error) -> Self {
         let described = Error::from_network(format!("the binlog's stream failed: {error}"));
         Self::Other(described.caused_by(error))
     }
 }
 
-impl From<Error> for Broken {
+impl From<Error> for StreamError {
     fn from(error: Error) -> Self {
         Self::Other(error)
     }
 }
 
-impl From<Broken> for Error {
-    fn from(broken: Broken) -> Self {
+impl From<StreamError> for Error {
+    fn from(broken: StreamError) -> Self {
         match broken {
-            Broken::PlaceIsGone => Self::unavailable("the binlog was purged or reset"),
-            Broken::Other(error) => error,
+            StreamError::PositionIsGone => Self::unavailable("the binlog was purged or reset"),
+            StreamError::Other(error) => error,
         }
     }
 }

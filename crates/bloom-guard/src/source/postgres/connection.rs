@@ -8,7 +8,8 @@ use sqlx::{
     postgres::{PgConnectOptions, PgRow},
 };
 
-use crate::{Error, source::sql::own_connection};
+use super::case_check::CaseCheck;
+use crate::{Error, source::driver::sql::own_connection};
 
 /// Pgpool sends a statement that begins like this to the primary, unless it is set to ignore
 /// comments.
@@ -20,14 +21,15 @@ pub(super) const ONE_SNAPSHOT: &str = "REPEATABLE READ READ ONLY";
 
 const APPLICATION_NAME: &str = "bloom-guard";
 
-pub(crate) struct Connection {
+pub(crate) struct Session {
     pub(crate) raw: PgConnection,
     /// Where another connection like it comes from.
     pub(super) pool: PgPool,
     pub(super) is_in_transaction: bool,
-    /// Whether the role's default is, as a poll has found.
+    /// True once a poll has seen that this role's default isolation is SERIALIZABLE.
     pub(super) is_serializable: bool,
     pub(super) follow: Follow,
+    pub(super) case_check: CaseCheck,
 }
 
 /// Where the shared poll's statement stands on this connection.
@@ -39,7 +41,7 @@ pub(super) enum Follow {
     Unpreparable,
 }
 
-impl Connection {
+impl Session {
     pub(crate) async fn open(pool: &PgPool) -> Result<Self, Error> {
         let named = |options: PgConnectOptions| {
             let name = match options.get_application_name() {
@@ -56,6 +58,7 @@ impl Connection {
             is_in_transaction: false,
             is_serializable: false,
             follow: Follow::Unprepared,
+            case_check: CaseCheck::default(),
         })
     }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use sqlx::{PgPool, Row};
 use tokio::{sync::watch, time::sleep};
 
-use super::connection::Connection;
+use super::connection::Session;
 use crate::{Error, sync::Tasks};
 
 /// A scan that is over by the first look needs no second connection.
@@ -18,7 +18,7 @@ pub(super) struct Watcher {
 }
 
 impl Watcher {
-    pub(super) async fn start(scan: &mut Connection) -> Result<Self, Error> {
+    pub(super) async fn start(scan: &mut Session) -> Result<Self, Error> {
         let backend = scan.row("SELECT pg_backend_pid()").await?.try_get(0)?;
         let ((verdict, blocks_ddl), _task) = (watch::channel(false), Tasks::default());
         let watching = cancel_when_ddl_waits(scan.pool.clone(), backend, verdict);
@@ -50,7 +50,7 @@ async fn cancel_when_ddl_waits(
     blocks_ddl: watch::Sender<bool>,
 ) -> Result<(), Error> {
     sleep(LOOK_EVERY).await;
-    let mut connection = Connection::open(&pool).await?;
+    let mut connection = Session::open(&pool).await?;
     // Behind a pooler, the backend is the scan's only while it holds a slot.
     let is_blocking = format!(
         "SELECT FROM pg_locks waiter, pg_locks slot

@@ -1,4 +1,4 @@
-//! Postgres as a [`Database`].
+//! Postgres's duties as a driver.
 
 use std::time::Duration;
 
@@ -6,115 +6,117 @@ use async_trait::async_trait;
 use sqlx::{PgPool, Row};
 
 use super::{
-    checked::{Checked, begin_snapshot},
-    connection::Connection,
-    inspect::{Logged, Schema},
-    partitions, poll, scan,
-    setup::PgSetup,
+    Session,
+    case_check::CaseCheck,
+    connection::READ_COMMITTED,
+    inspect::{self, INSTALL},
+    partitions, poll,
+    profile::{Profile, begin_snapshot},
+    scan,
 };
-use crate::{
-    Error, KeyKinds,
-    source::{
-        change::{Interest, Lost, Polled},
-        cursor::Cursor,
-        database::{self, BegunScan, Database, OnChange, Read},
-    },
-};
+use crate::{Error, KeyKinds, source::driver::*};
 
-pub(crate) struct Postgres(pub(super) PgPool);
+/// A running replica prunes every minute.
+const PRUNING_GRACE_SECONDS: f64 = 600.0;
+const LARGE_LOG_BYTES: i64 = 10 << 30;
 
-#[derive(Debug, Clone)]
-pub(crate) struct Followed {
-    pub(super) setup: PgSetup,
-    pub(super) concurrent_scans: u16,
+pub(super) struct Postgres {
+    pub pool: PgPool,
+    pub case_check: CaseCheck,
 }
 
 #[async_trait]
-impl Database for Postgres {
-    type Connection = Connection;
+impl Driver for Postgres {
+    type Connection = Session;
 
-    async fn connect(&self) -> Result<Connection, Error> {
-        Connection::open(&self.0).await
-    }
-
-    fn address(&self) -> String {
-        let url = self.0.connect_options();
-        let (host, port, socket) = (url.get_host(), url.get_port(), url.get_socket());
-        // The role and the options can each choose the `search_path`.
-        format!("{host}:{port} {socket:?} {:?} {:?}", url.get_username(), url.get_options())
+    async fn connect(&self) -> Result<Session, Error> {
+        Ok(Session { case_check: self.case_check.clone(), ..Session::open(&self.pool).await? })
     }
 
     fn connection_lifetime(&self) -> Option<Duration> {
-        self.0.options().get_max_lifetime()
+        self.pool.options().get_max_lifetime()
+    }
+
+    fn name(&self) -> Option<String> {
+        let url = self.pool.connect_options();
+        let database = url.get_database().unwrap_or(url.get_username());
+        Some(format!("the Postgres database {database:?}"))
+    }
+
+    fn address(&self) -> String {
+        let url = self.pool.connect_options();
+        let host = url.get_host();
+        let port = url.get_port();
+        let socket = url.get_socket();
+        // The role and the options can each choose the `search_path`.
+        format!("{host}:{port} {socket:?} {:?} {:?}", url.get_username(), url.get_options())
     }
 }
 
 #[async_trait]
-impl database::Connection for Connection {
-    type Table = Followed;
-    type Checked = Checked;
+impl Connection for Session {
+    type Profile = Profile;
 
-    async fn check(
+    async fn inspect(
         &mut self,
-        table: &Followed,
-        interest: Interest,
-    ) -> Result<(Checked, Vec<String>), Error> {
-        if table.concurrent_scans == 0 {
-            return Err(Error::setup("`concurrent_scans` must be at least 1"));
-        }
-        Checked::new(self, &table.setup, interest).await
+        table: &Description,
+        kinds: Option<KeyKinds>,
+        needs: Needs,
+        findings: &mut Findings,
+    ) -> Result<Option<(Profile, KeyKinds)>, Error> {
+        inspect::run(self, table, kinds, needs, findings).await
     }
 
-    fn origin(Checked { database, sources, .. }: &Checked) -> String {
-        let sources = sources.iter().map(|Logged { id, reference, .. }| {
-            (id, reference.as_ref().map(|reference| &reference.column))
+    async fn begin_scan(self, table: &Description, kinds: KeyKinds) -> Result<Option<Scan>, Error> {
+        scan::begin(self, table, kinds).await
+    }
+
+    /// A new connection may lead to the primary where this one no longer does.
+    async fn recover(&mut self) -> bool {
+        self.roll_back().await.is_ok()
+            && (self.row("SELECT pg_is_in_recovery()").await)
+                .is_ok_and(|row| matches!(row.try_get(0), Ok(false)))
+    }
+}
+
+#[async_trait]
+impl ChangeLog for Session {
+    fn origin(Profile { database, sources, .. }: &Profile) -> String {
+        let sources = sources.iter().map(|source| {
+            (source.id, source.reference.as_ref().map(|reference| &reference.column))
         });
         serde_json::json!([database, sources.collect::<Vec<_>>()]).to_string()
     }
 
-    fn may_improve(checked: &Checked) -> bool {
-        checked.schema != Schema::V2
-    }
-
     async fn head(
         &mut self,
-        table: &Followed,
+        table: &Description,
         interest: Interest,
-    ) -> Result<(Checked, Cursor), Error> {
-        begin_snapshot(self, &table.setup, interest).await?;
-        let head = Checked::with_cursor(self, &table.setup, interest).await?;
+    ) -> Result<(Profile, Cursor), Error> {
+        begin_snapshot(self, table, interest).await?;
+        let head = Profile::with_cursor(self, table, interest).await?;
         self.rows("COMMIT").await?;
         Ok(head)
     }
 
     async fn poll(
         &mut self,
-        reads: &[Read<'_, Checked>],
+        reads: &[Read<'_, Profile>],
         on_change: OnChange<'_>,
-    ) -> Result<Vec<Polled>, Error> {
+    ) -> Result<Vec<PollResult>, Error> {
         if let [Read { table, is_shared: false, .. }] = reads
-            && table.has_references()
+            && table.sources.iter().any(|source| source.reference.is_some())
         {
-            begin_snapshot(self, &table.setup, table.interest).await?;
+            begin_snapshot(self, &table.description, table.interest).await?;
         }
         let polled = poll::poll(self, reads, on_change).await?;
         self.roll_back().await?;
         match (reads, &polled[..]) {
-            ([read], [Polled::Lost(Lost::Schema)])
-                if !read.is_shared && read.table.schema == Schema::V2 =>
-            {
+            ([read], [PollResult::Lost(Loss::Schema)]) if !read.is_shared => {
                 Ok(vec![partitions::poll_past_new(self, read, on_change).await?])
             }
             _ => Ok(polled),
         }
-    }
-
-    async fn begin_scan(
-        self,
-        table: &Followed,
-        kinds: KeyKinds,
-    ) -> Result<Option<BegunScan>, Error> {
-        scan::begin(self, &table.setup, kinds, table.concurrent_scans).await
     }
 
     async fn prune(&mut self) -> Result<Duration, Error> {
@@ -123,10 +125,22 @@ impl database::Connection for Connection {
         Ok(Duration::try_from_secs_f64(seconds).unwrap_or_default())
     }
 
-    /// A new connection may lead to the primary where this one no longer does.
-    async fn recover(&mut self) -> bool {
-        self.roll_back().await.is_ok()
-            && (self.row("SELECT pg_is_in_recovery()").await)
-                .is_ok_and(|row| matches!(row.try_get(0), Ok(false)))
+    async fn diagnose_log(&mut self) -> Result<Option<Fault>, Error> {
+        let Some(row) = self.transaction("SELECT * FROM bloom_guard.log_health()").await?.pop()
+        else {
+            return Ok(Some(Fault::new("the table bloom_guard.state is empty", INSTALL)));
+        };
+        let bytes: i64 = row.try_get("bytes")?;
+        let overdue: Option<f64> = row.try_get("overdue_seconds")?;
+        let size = format!("the change log takes {} MiB", bytes >> 20);
+        if let Some(seconds) = overdue.filter(|seconds| *seconds > PRUNING_GRACE_SECONDS) {
+            let cause = format!("{size}, and pruning is {:.0} minutes overdue", seconds / 60.0);
+            let fix = "start a replica, schedule `SELECT bloom_guard.prune()`, or uninstall";
+            return Ok(Some(Fault::new(cause, fix)));
+        }
+        let begin = self.begin(READ_COMMITTED);
+        self.rows(&format!("{begin} SELECT bloom_guard.prune(); ROLLBACK")).await?;
+        let fix = "shorten `bloom_guard.state.retention`, and see that the log is vacuumed";
+        Ok((bytes > LARGE_LOG_BYTES).then(|| Fault::new(size, fix)))
     }
 }

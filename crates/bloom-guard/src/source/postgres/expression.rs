@@ -2,10 +2,10 @@
 
 use xxhash_rust::xxh3::xxh3_128;
 
-use crate::source::{sql::identifier, tables::Watched};
+use crate::source::driver::*;
 
 /// An expression for the table that has this name at the moment, or NULL.
-pub(super) fn oid_sql(watched: &Watched) -> String {
+pub(super) fn oid_sql(watched: &KeyColumns) -> String {
     format!("to_regclass({})::oid", literal(&watched.qualified()))
 }
 
@@ -21,7 +21,7 @@ pub(super) fn array(items: &[String], of_type: &str) -> String {
 }
 
 /// The key's name in `bloom_guard.sources`. Several columns' names would not fit into one.
-pub(super) fn key_name(watched: &Watched) -> String {
+pub(super) fn key_name(watched: &KeyColumns) -> String {
     match &watched.columns[..] {
         [column] => literal(column),
         columns => format!("'({:032x})'", xxh3_128(columns.join("\0").as_bytes())),
@@ -29,7 +29,7 @@ pub(super) fn key_name(watched: &Watched) -> String {
 }
 
 /// A row's key as the log spells it, or NULL. `bloom_guard.key_sql` writes the same for triggers.
-pub(super) fn key_text(watched: &Watched) -> String {
+pub(super) fn key_text(watched: &KeyColumns) -> String {
     let text = |column: &String| format!("{}::text COLLATE \"C\"", identifier(column));
     let escaped = |column| format!("replace(replace({}, '~', '~0'), '/', '~1')", text(column));
     match &watched.columns[..] {

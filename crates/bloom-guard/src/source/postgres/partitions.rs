@@ -7,21 +7,12 @@ use ahash::AHashMap;
 use sqlx::Row;
 
 use super::{
-    checked::{Checked, begin_snapshot_of_table},
-    connection::Connection,
+    connection::Session,
     expression::{key_text, oid_sql},
-    inspect::Logged,
     poll,
+    profile::{LogSource, Profile, begin_snapshot_of_table},
 };
-use crate::{
-    Error,
-    source::{
-        change::{Lost, Needs, Op, Polled},
-        cursor::Cursor,
-        database::{OnChange, Read},
-        tables::Watched,
-    },
-};
+use crate::{Error, source::driver::*};
 
 /// Reading more than this would hold up requests and DDL, so it is left to a rebuild.
 const MAX_BYTES: i64 = 4 << 20;
@@ -38,35 +29,35 @@ struct Partition {
 
 /// The poll that `read` would have been without the new partitions, with their keys.
 pub(super) async fn poll_past_new(
-    connection: &mut Connection,
-    read: &Read<'_, Checked>,
+    connection: &mut Session,
+    read: &Read<'_, Profile>,
     on_change: OnChange<'_>,
-) -> Result<Polled, Error> {
+) -> Result<PollResult, Error> {
     let polled = in_snapshot(connection, read, on_change).await;
     connection.roll_back().await?;
     match polled {
         Ok(Some(polled)) => Ok(polled),
         Err(error) if !error.is_setup() => Err(error),
-        _ => Ok(Polled::Lost(Lost::Schema)),
+        _ => Ok(PollResult::Lost(Loss::Schema)),
     }
 }
 
 async fn in_snapshot(
-    connection: &mut Connection,
-    read: &Read<'_, Checked>,
+    connection: &mut Session,
+    read: &Read<'_, Profile>,
     on_change: OnChange<'_>,
-) -> Result<Option<Polled>, Error> {
-    let Checked { setup, interest, .. } = read.table;
-    if !begin_snapshot_of_table(connection, setup, *interest).await? {
+) -> Result<Option<PollResult>, Error> {
+    let Profile { description: table, interest, .. } = read.table;
+    if !begin_snapshot_of_table(connection, table, *interest).await? {
         return Ok(None);
     }
-    let (checked, head) = Checked::with_cursor(connection, setup, *interest).await?;
-    let Some(added) = added(connection, &checked, read.since, &head).await? else {
+    let (profile, head) = Profile::with_cursor(connection, table, *interest).await?;
+    let Some(added) = added(connection, &profile, read.since, &head).await? else {
         return Ok(None);
     };
 
-    let (tables, mut keys): (Vec<_>, _) =
-        (setup.tables.watched(interest.needs).collect(), Vec::new());
+    let tables: Vec<_> = table.watched(interest.needs).collect();
+    let mut keys = Vec::new();
     for partition in &added {
         let Some(more) = keys_of(connection, tables[partition.table], partition).await? else {
             return Ok(None);
@@ -75,14 +66,14 @@ async fn in_snapshot(
     }
     if interest.needs == Needs::Keys {
         keys.iter().for_each(|key| on_change(0, Op::Insert, key));
-    } else if !are_logged(connection, &checked, &added, &head, &keys).await? {
+    } else if !are_logged(connection, &profile, &added, &head, &keys).await? {
         // Other replicas may have moved the cache past this point without deleting these keys.
         return Ok(None);
     }
-    let rest = Read { table: &checked, verifies: false, ..*read };
+    let rest = Read { table: &profile, verifies: false, ..*read };
     Ok(poll::poll(connection, &[rest], on_change).await?.pop().map(|polled| match polled {
-        Polled::UpTo(_) => {
-            Polled::UpTo(Cursor { lineage: Some(read.since.position().lineage), ..head })
+        PollResult::UpTo(_) => {
+            PollResult::UpTo(Cursor { lineage: Some(read.since.position().lineage), ..head })
         }
         lost => lost,
     }))
@@ -90,8 +81,8 @@ async fn in_snapshot(
 
 /// The partitions that account for the whole difference between two cursors, if some do.
 async fn added(
-    connection: &mut Connection,
-    checked: &Checked,
+    connection: &mut Session,
+    profile: &Profile,
     since: &Cursor,
     head: &Cursor,
 ) -> Result<Option<Vec<Partition>>, Error> {
@@ -103,7 +94,7 @@ async fn added(
         return Ok(None);
     };
     let mut partitions = Vec::new();
-    for (table, Logged { id, table: root, .. }) in checked.sources.iter().enumerate() {
+    for (table, LogSource { id, table: root, .. }) in profile.sources.iter().enumerate() {
         // `link` has 32 bits. Its distance from the snapshot's end gives the rest.
         let sql = format!(
             "SELECT member::int8, hash, xmax - ((xmax - link::text::int8) & 4294967295)
@@ -127,8 +118,8 @@ async fn added(
 
 /// `None` if the partition is too large. The role may read it only through its table.
 async fn keys_of(
-    connection: &mut Connection,
-    table: &Watched,
+    connection: &mut Session,
+    table: &KeyColumns,
     Partition { oid, .. }: &Partition,
 ) -> Result<Option<Vec<String>>, Error> {
     let bytes = connection.row(&format!("SELECT pg_relation_size({oid}::oid)")).await?;
@@ -160,10 +151,10 @@ async fn keys_of(
     Ok(Some(rows.iter().map(|row| row.try_get(0)).collect::<Result<_, _>>()?))
 }
 
-/// Whether the log has told of each of these keys since the partitions were attached.
+/// True if the log has told of each of these keys since the partitions were attached.
 async fn are_logged(
-    connection: &mut Connection,
-    table: &Checked,
+    connection: &mut Session,
+    table: &Profile,
     added: &[Partition],
     head: &Cursor,
     keys: &[String],
@@ -182,5 +173,5 @@ async fn are_logged(
     let since = &Cursor { bookmark: format!("{first}:{first}:"), ..head.clone() };
     let read = Read { table, since, limit: MAX_RECENT_CHANGES, verifies: false, is_shared: false };
     let polled = poll::poll(connection, &[read], &mut count).await?;
-    Ok(matches!(polled[..], [Polled::UpTo(_)]) && inserts.values().all(|inserts| *inserts > 0))
+    Ok(matches!(polled[..], [PollResult::UpTo(_)]) && inserts.values().all(|inserts| *inserts > 0))
 }

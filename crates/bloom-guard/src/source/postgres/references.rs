@@ -8,13 +8,10 @@ use futures_util::TryStreamExt;
 use sqlx::Row;
 
 use super::{
-    connection::{Connection, on_primary},
+    connection::{Session, on_primary},
     expression::{array, key_text},
 };
-use crate::{
-    Error, KeyKind,
-    source::{deadline::TimeSlice, sql::identifier, tables::Watched},
-};
+use crate::{Error, KeyKind, source::driver::*};
 
 const KEYS_PER_QUERY: usize = 20_000;
 
@@ -30,14 +27,15 @@ impl Reference {
     /// `false` if they are more than that.
     pub(super) async fn find(
         &self,
-        connection: &mut Connection,
-        guarded: &Watched,
+        connection: &mut Session,
+        guarded: &KeyColumns,
         changed: &[String],
         limit: &mut u64,
         mut on_key: impl FnMut(&str) + Send,
     ) -> Result<bool, Error> {
-        let (key, table, column) =
-            (key_text(guarded), guarded.qualified(), identifier(&self.column));
+        let key = key_text(guarded);
+        let table = guarded.qualified();
+        let column = identifier(&self.column);
         let of_type = match self.kind {
             KeyKind::Integer => "int8",
             KeyKind::Uuid => "uuid",
@@ -53,7 +51,8 @@ impl Reference {
                 *limit + 1,
             );
             let mut rows = sqlx::raw_sql(on_primary(&sql)).fetch(&mut connection.raw);
-            let (mut count, mut slice) = (0, TimeSlice::begin());
+            let mut count = 0;
+            let mut slice = TimeSlice::begin();
             while let Some(row) = rows.try_next().await? {
                 on_key(row.try_get_unchecked(0)?);
                 count += 1;

@@ -8,22 +8,12 @@ use sqlx::Row;
 use tokio::time::{Instant, sleep};
 
 use super::{
-    checked::{Checked, begin_snapshot_of_table},
-    connection::{Connection, on_primary},
+    connection::{Session, on_primary},
     ddl_watch::Watcher,
     expression::{key_text, literal, oid_sql},
-    inspect::Schema,
-    setup::PgSetup,
+    profile::{Profile, begin_snapshot_of_table},
 };
-use crate::{
-    Error, KeyKind, KeyKinds,
-    source::{
-        change::{Interest, Needs},
-        database::{BegunScan, Keys, OnKey},
-        deadline::TimeSlice,
-    },
-    timing::jitter,
-};
+use crate::{Error, KeyKind, KeyKinds, source::driver::*, timing::jitter};
 
 /// "bg" in the high bytes of an advisory lock's second key; the low bytes number the slot.
 const SCAN_SLOTS: i32 = 0x6267_0000;
@@ -32,17 +22,17 @@ const SLOT_RETRY: Duration = Duration::from_millis(250);
 const SLOT_WAIT: Duration = Duration::from_secs(3);
 const COPY_HEADER: &[u8] = b"PGCOPY\n\xff\r\n\0\0\0\0\0\0\0\0\0";
 
-/// `None` if all `slots` stay taken.
+/// `None` if all slots stay taken.
 pub(super) async fn begin(
-    mut connection: Connection,
-    setup: &PgSetup,
+    mut connection: Session,
+    table: &Description,
     kinds: KeyKinds,
-    slots: u16,
-) -> Result<Option<BegunScan>, Error> {
-    let (interest, began) = (Interest { kinds, needs: Needs::Keys }, Instant::now());
+) -> Result<Option<Scan>, Error> {
+    let interest = Interest { kinds, needs: Needs::Keys };
+    let began = Instant::now();
     loop {
-        if begin_snapshot_of_table(&mut connection, setup, interest).await?
-            && take_slot(&mut connection, setup, slots).await?
+        if begin_snapshot_of_table(&mut connection, table, interest).await?
+            && take_slot(&mut connection, table).await?
         {
             break;
         }
@@ -53,8 +43,8 @@ pub(super) async fn begin(
         sleep(jitter(SLOT_RETRY)).await;
     }
     let mut watcher = Watcher::start(&mut connection).await?;
-    let (checked, cursor) = Checked::with_cursor(&mut connection, setup, interest).await?;
-    let query = all_keys(setup, kinds, &checked);
+    let (profile, cursor) = Profile::with_cursor(&mut connection, table, interest).await?;
+    let query = all_keys(table, kinds, &profile);
     let count =
         watcher.watch(connection.row(&format!("SELECT count(*) FROM ({query}) keys"))).await?;
     let count = count.try_get::<i64, _>(0)?.unsigned_abs();
@@ -65,15 +55,12 @@ pub(super) async fn begin(
          ) TO STDOUT (FORMAT binary)",
         literal(&cursor.bookmark),
     );
-    Ok(Some(BegunScan { cursor, count, keys: Box::new(AllKeys { connection, copy, watcher }) }))
+    Ok(Some(Scan { cursor, count, keys: Box::new(AllKeys { connection, copy, watcher }) }))
 }
 
-async fn take_slot(
-    connection: &mut Connection,
-    setup: &PgSetup,
-    slots: u16,
-) -> Result<bool, Error> {
-    let table = oid_sql(&setup.tables.guarded);
+async fn take_slot(connection: &mut Session, table: &Description) -> Result<bool, Error> {
+    let slots = table.concurrent_scans;
+    let table = oid_sql(&table.guarded);
     for slot in (0..slots).map(|slot| SCAN_SLOTS + i32::from(slot)) {
         let sql = format!("SELECT pg_try_advisory_xact_lock({table}::int, {slot})");
         if connection.row(&sql).await?.try_get(0)? {
@@ -83,23 +70,24 @@ async fn take_slot(
     Ok(false)
 }
 
-fn all_keys(setup: &PgSetup, kinds: KeyKinds, checked: &Checked) -> String {
-    let guarded = &setup.tables.guarded;
-    let (table, columns) = (guarded.qualified(), guarded.column_list());
+fn all_keys(table: &Description, kinds: KeyKinds, profile: &Profile) -> String {
+    let guarded = &table.guarded;
+    let table = guarded.qualified();
+    let columns = guarded.column_list();
     // These types' binary forms are the bytes that a scan reports.
     let key = match kinds.as_one() {
         KeyKind::Integer => format!("{columns}::int8"),
         KeyKind::Uuid => format!("{columns}::uuid"),
         KeyKind::Text => key_text(guarded),
     };
-    if kinds.contains(&KeyKind::Text) && !checked.is_utf8 && checked.schema != Schema::V1 {
+    if kinds.contains(&KeyKind::Text) && !profile.is_utf8 {
         return format!("SELECT {key} FROM {table} WHERE bloom_guard.has_utf8({key})");
     }
     format!("SELECT {key} FROM {table} WHERE ({columns}) IS NOT NULL")
 }
 
 struct AllKeys {
-    connection: Connection,
+    connection: Session,
     copy: String,
     watcher: Watcher,
 }
@@ -116,13 +104,10 @@ impl Keys for AllKeys {
     }
 }
 
-async fn copy_keys(
-    connection: &mut Connection,
-    copy: &str,
-    on_key: OnKey<'_>,
-) -> Result<(), Error> {
+async fn copy_keys(connection: &mut Session, copy: &str, on_key: OnKey<'_>) -> Result<(), Error> {
     let mut messages = connection.raw.copy_out_raw(&on_primary(copy).0).await?;
-    let (mut is_complete, mut slice) = (false, TimeSlice::begin());
+    let mut is_complete = false;
+    let mut slice = TimeSlice::begin();
     // The server sends each row as one message: its field count, a length, and the key.
     while let Some(message) = messages.try_next().await? {
         match message.strip_prefix(COPY_HEADER).unwrap_or(&message) {

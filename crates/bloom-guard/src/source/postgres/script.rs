@@ -3,18 +3,10 @@
 
 use std::time::Duration;
 
-use super::{
-    expression::{array, key_name, literal},
-    setup::PgSetup,
-};
-use crate::{
-    Error,
-    key::Fold,
-    source::{change::Needs, sql::identifier, tables::Watched},
-};
+use super::expression::{array, key_name, literal};
+use crate::{Error, Table, key::Fold, source::driver::*};
 
-const RUNTIME_FUNCTIONS: &str = "bloom_guard.coverage, bloom_guard.renew_epoch, bloom_guard.head,
-    bloom_guard.poll, bloom_guard.prune, bloom_guard.log_health";
+const NO_TABLES: &str = "'{}'::text[]";
 
 /// How long a script tries for its locks, and how long it may hold up others in one attempt.
 struct LockWaits {
@@ -28,79 +20,42 @@ const INSTALL: LockWaits =
 const UNINSTALL: LockWaits =
     LockWaits { in_all: Duration::from_secs(4), at_once: Duration::from_millis(200) };
 
-impl PgSetup {
-    /// SQL that installs, upgrades or repairs this set-up. It is one statement, so it does all of
-    /// that or nothing. It takes no lock on a table whose triggers are already right.
-    pub fn install_sql(&self) -> Result<String, Error> {
-        self.validate()?;
-        let tables: Vec<_> = self.tables.watched(self.needs).map(Watched::qualified).collect();
-        let mut work = expand(include_str!("sql/schema.sql"), &[("named", &tables.join(", "))]);
-        let updates = self.needs == Needs::Rows;
-        let guarded = &self.tables.guarded;
-        let key =
-            |watched: &Watched| format!("{}, {}", literal(&watched.qualified()), key_name(watched));
-        let kind = |watched: &Watched, fold: &Fold| {
-            let (table, columns) = (literal(&watched.qualified()), array(&watched.columns, "name"));
-            format!(
-                "bloom_guard.key_kind({table}, {columns}, {}, {})",
-                fold.ignores_case,
-                fold.has_own()
-            )
-        };
-        for watched in self.tables.watched(self.needs) {
-            let (fold, columns) = (self.tables.fold_of(watched), array(&watched.columns, "name"));
-            work += &format!("\nPERFORM {};", kind(watched, &fold));
-            work += &format!(
-                "\nPERFORM bloom_guard.watch_key({}, {columns}, {updates});",
-                key(watched)
-            );
-        }
-        for joined in self.tables.watched(self.needs).skip(1) {
-            let fold = self.tables.fold_of(joined);
-            let held = joined.referred_by.as_ref().map(|column| guarded.with_column(column));
-            let held = held.as_ref().unwrap_or(guarded);
-            work += &format!(
-                "\nIF {} <> {} THEN RAISE datatype_mismatch USING MESSAGE = {}; END IF;",
-                kind(joined, &fold),
-                kind(held, &fold),
-                literal(&format!(
-                    "{joined} holds another kind of key than {held}. \
-                     Fix: name the columns that hold the same values"
-                )),
-            );
-            if joined.referred_by.is_none() {
-                work += &format!("\nPERFORM bloom_guard.link({}, {});", key(joined), key(guarded));
-            }
-        }
-        if let Some(role) = &self.runtime_role {
-            let mut grant = |watched: &Watched| {
-                let (table, role) = (literal(&watched.qualified()), literal(role));
-                let columns = array(&watched.columns, "name");
-                work +=
-                    &format!("\nPERFORM bloom_guard.grant_columns({table}, {columns}, {role});");
-            };
-            grant(guarded);
-            for referred in &self.tables.joined {
-                if let Some(column) = &referred.referred_by {
-                    grant(referred);
-                    grant(&guarded.with_column(column));
-                }
-            }
-            let role = identifier(role);
-            work += &format!(
-                "\nGRANT USAGE ON SCHEMA bloom_guard TO {role};\n\
-                 GRANT EXECUTE ON FUNCTION {RUNTIME_FUNCTIONS} TO {role};\n\
-                 PERFORM bloom_guard.secure();"
-            );
-        }
-        Ok(statement(&work, INSTALL))
+/// These are for Postgres, which alone needs anything installed by hand.
+impl<Database> Table<Database> {
+    /// Has the install grant what a guard needs to the role that the service connects as: the schema's
+    /// functions, and `SELECT` on the key's columns. The columns that a loader reads are yours to grant.
+    pub fn runtime_role(mut self, role: &str) -> Self {
+        self.description.runtime_role = Some(role.into());
+        self
     }
 
-    /// SQL that removes this set-up's triggers, and the `bloom_guard` schema if no others are left.
+    /// SQL that installs, upgrades or repairs both the database's part and this guard's. It is one
+    /// statement, so it does all of that or nothing. It takes no lock on a table whose triggers are
+    /// already right.
+    pub fn install_sql(&self) -> Result<String, Error> {
+        let calls = guard_calls(&self.description)?.join(";\nPERFORM ");
+        let work = format!("{}\n-- This guard's part.\nPERFORM {calls};", database_part());
+        Ok(statement(&work, &self.description.watched_tables(), INSTALL))
+    }
+
+    /// The part of the install that all guards of a database share: the schema `bloom_guard`. It is
+    /// the same for every table, so it needs a review only once for each release.
+    pub fn database_sql() -> String {
+        statement(&database_part(), NO_TABLES, INSTALL)
+    }
+
+    /// The few lines that add this guard's triggers and grants, after [`database_sql`](Self::database_sql).
+    pub fn guard_sql(&self) -> Result<String, Error> {
+        let calls = guard_calls(&self.description)?.join(";\n    SELECT ");
+        let calls = quoted(&format!("    SELECT {calls};\n"));
+        Ok(format!("SELECT bloom_guard.install({}, {calls});\n", self.description.watched_tables()))
+    }
+
+    /// SQL that removes this guard's triggers, and the `bloom_guard` schema if no others are left.
     pub fn uninstall_sql(&self) -> Result<String, Error> {
-        self.validate()?;
+        validate(&self.description)?;
         let mut unwatch = String::new();
-        for watched in self.tables.watched(self.needs) {
+        for watched in self.description.watched(Needs::Rows) {
             let schemas = match &watched.schema {
                 Some(schema) => format!("ARRAY[{}::name]", literal(schema)),
                 None => "current_schemas(false)".into(),
@@ -115,23 +70,98 @@ impl PgSetup {
             unwatch += &expand(include_str!("sql/unwatch.sql"), &names);
         }
         let work = expand(include_str!("sql/uninstall.sql"), &[("unwatch", &unwatch)]);
-        Ok(statement(&work, UNINSTALL))
+        Ok(statement(&work, NO_TABLES, UNINSTALL))
     }
 }
 
-fn statement(work: &str, waits: LockWaits) -> String {
+impl Description {
+    fn watched_tables(&self) -> String {
+        array(&self.watched(Needs::Rows).map(KeyColumns::qualified).collect::<Vec<_>>(), "text")
+    }
+}
+
+pub(super) fn validate(table: &Description) -> Result<(), Error> {
+    if table.needs == Needs::Keys && !table.joined.is_empty() {
+        return Err(Error::setup(
+            "a joined table is for a read-through, which needs updates logged. \
+             Fix: leave out either the join or keys-only",
+        ));
+    }
+    table.refuse_swapped_uuids().and(table.validate())
+}
+
+/// It defines `bloom_guard.install`, which waits for its locks as the script itself does.
+fn database_part() -> String {
+    let install = retrying("EXECUTE calls;", "tables", INSTALL);
+    expand(include_str!("sql/schema.sql"), &[("install", &install)])
+}
+
+/// The calls of the schema's functions that install one guard.
+fn guard_calls(table: &Description) -> Result<Vec<String>, Error> {
+    validate(table)?;
+    let name = |key: &KeyColumns| format!("{}, {}", literal(&key.qualified()), key_name(key));
+    let columns = |key: &KeyColumns| array(&key.columns, "name");
+    let kind = |key: &KeyColumns, fold: &Fold| {
+        let table = literal(&key.qualified());
+        let columns = columns(key);
+        let ignores_case = fold.ignores_case;
+        let has_fold = fold.has_own();
+        format!("bloom_guard.key_kind({table}, {columns}, {ignores_case}, {has_fold})")
+    };
+    let guarded = &table.guarded;
+    let updates = table.needs == Needs::Rows;
+    let mut calls = Vec::new();
+    let mut readable = vec![guarded.clone()];
+    for key in table.watched(Needs::Rows) {
+        calls.push(kind(key, &table.fold_of(key)));
+        calls.push(format!("bloom_guard.watch_key({}, {}, {updates})", name(key), columns(key)));
+    }
+    for joined in &table.joined {
+        let referring = joined.referred_by.as_ref().map(|column| guarded.with_column(column));
+        let held = referring.as_ref().unwrap_or(guarded);
+        let fold = table.fold_of(joined);
+        let names = literal(&format!("{joined} holds another kind of key than {held}"));
+        let own = kind(joined, &fold);
+        let other = kind(held, &fold);
+        calls.push(format!("bloom_guard.require_same({own}, {other}, {names})"));
+        match referring {
+            Some(referring) => readable.extend([joined.clone(), referring]),
+            None => calls.push(format!("bloom_guard.link({}, {})", name(joined), name(guarded))),
+        }
+    }
+    if let Some(role) = table.runtime_role.as_deref().map(literal) {
+        for key in &readable {
+            let table = literal(&key.qualified());
+            let columns = columns(key);
+            calls.push(format!("bloom_guard.grant_columns({table}, {columns}, {role})"));
+        }
+        calls.push(format!("bloom_guard.grant_functions({role})"));
+    }
+    Ok(calls)
+}
+
+fn statement(work: &str, tables: &str, waits: LockWaits) -> String {
+    format!("DO {};\n", quoted(&retrying(work, tables, waits)))
+}
+
+/// A block that does `work` as soon as it gets its locks. `tables` is SQL for those that it alters.
+fn retrying(work: &str, tables: &str, waits: LockWaits) -> String {
     let values = [
         ("work", work),
+        ("altered", tables),
         ("total_wait", &format!("{} seconds", waits.in_all.as_secs())),
         ("longest_wait", &waits.at_once.as_millis().to_string()),
     ];
-    let body = expand(include_str!("sql/retry_locks.sql"), &values);
-    // The quote around the block must not occur in a name inside it.
+    expand(include_str!("sql/retry_locks.sql"), &values)
+}
+
+/// The quote around a block must not occur in a name inside it.
+fn quoted(block: &str) -> String {
     let mut quote = String::from("$bloom_guard$");
-    while body.contains(&quote) {
+    while block.contains(&quote) {
         quote.insert(1, '_');
     }
-    format!("DO {quote}\n{body}{quote};\n")
+    format!("{quote}\n{block}{quote}")
 }
 
 /// Values are not looked into, so a user's name may hold `@`.

@@ -1,6 +1,6 @@
 //! Postgres's `pg_snapshot`, which is a cursor's bookmark.
 
-use crate::{Error, source::cursor::Cursor};
+use crate::{Error, source::driver::*};
 
 /// It reads `xmin:xmax:running,…`. The transactions below `xmax` that are not running have ended.
 pub(super) struct Snapshot {
@@ -15,7 +15,8 @@ impl Snapshot {
         let id = |id: &str| id.parse::<u64>().ok().filter(|id| *id as u32 != 0);
         let (xmin, rest) = text.split_once(':')?;
         let (xmax, running) = rest.split_once(':')?;
-        let (xmin, xmax) = (id(xmin)?, id(xmax)?);
+        let xmin = id(xmin)?;
+        let xmax = id(xmax)?;
         let running: Vec<u64> = running.split_terminator(',').map(id).collect::<Option<_>>()?;
         let is_valid = xmin <= xmax
             && running.is_sorted_by(|a, b| a < b)

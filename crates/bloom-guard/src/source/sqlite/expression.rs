@@ -1,13 +1,10 @@
 //! A row's key as SQL.
 
-use crate::{
-    KeyKind,
-    source::{sql::identifier, tables::Watched},
-};
+use crate::{KeyKind, source::driver::*};
 
 /// What the log holds for a row: one column's value as it is, or the text for several. `row` is
 /// `OLD.`, `NEW.` or nothing.
-pub(super) fn key(watched: &Watched, row: &str) -> String {
+pub(super) fn key(watched: &KeyColumns, row: &str) -> String {
     let column = |name: &String| format!("{row}{}", identifier(name));
     match &watched.columns[..] {
         [only] => column(only),

@@ -5,15 +5,7 @@ use sqlx::{AssertSqlSafe, Row, SqliteConnection, sqlite::SqliteRow};
 use uuid::Uuid;
 
 use super::expression::is_key;
-use crate::{
-    Error, KeyKind,
-    source::{
-        change::{Interest, Lost, Needs, Op, Polled},
-        cursor::Cursor,
-        database::Read,
-        deadline::TimeSlice,
-    },
-};
+use crate::{Error, KeyKind, source::driver::*};
 
 /// The last number handed out. If the log ends before it, someone has deleted entries. A statement
 /// that fails half way keeps its entries, but leaves `sqlite_sequence` behind.
@@ -24,7 +16,7 @@ pub(super) const LAST_SEQ: &str = "(SELECT max(seq) FROM (
 pub(super) const SCHEMA_VERSION: &str =
     "(SELECT CAST(schema_version AS TEXT) FROM pragma_schema_version)";
 
-pub(crate) struct Checked {
+pub(crate) struct Profile {
     /// The tables that hold the guard's keys, as the log spells them.
     pub(super) sources: Vec<String>,
     /// Each table that the guarded one refers to, and a query for the keys of the rows that refer
@@ -37,10 +29,11 @@ pub(crate) struct Checked {
 /// The schema's version costs nothing to read, so every poll verifies.
 pub(super) async fn poll_one(
     connection: &mut SqliteConnection,
-    Read { table, since, limit, is_shared, .. }: &Read<'_, Checked>,
+    Read { table, since, limit, is_shared, .. }: &Read<'_, Profile>,
     mut on_change: impl FnMut(Op, &str),
-) -> Result<Polled, Error> {
-    let (kind, needs) = (table.interest.kinds.as_one(), table.interest.needs);
+) -> Result<PollResult, Error> {
+    let kind = table.interest.kinds.as_one();
+    let needs = table.interest.needs;
     let sql = format!(
         "SELECT seq, nonce, {SCHEMA_VERSION} AS version, {LAST_SEQ} AS last, source, op,
                     CASE WHEN {} THEN key END AS key
@@ -52,16 +45,18 @@ pub(super) async fn poll_one(
 
     // The first row is the cursor's own entry.
     let Some(mut last) = rows.try_next().await? else {
-        return Ok(Polled::Lost(Lost::Epoch));
+        return Ok(PollResult::Lost(Loss::Epoch));
     };
     match cursor(&last)? {
-        own if own.sequence != since.sequence => return Ok(Polled::Lost(Lost::Pruned)),
-        own if own.bookmark != since.bookmark => return Ok(Polled::Lost(Lost::Epoch)),
-        own if own.fingerprint != since.fingerprint => return Ok(Polled::Lost(Lost::Schema)),
+        own if own.sequence != since.sequence => return Ok(PollResult::Lost(Loss::Pruned)),
+        own if own.bookmark != since.bookmark => return Ok(PollResult::Lost(Loss::Epoch)),
+        own if own.fingerprint != since.fingerprint => return Ok(PollResult::Lost(Loss::Schema)),
         _ => {}
     }
 
-    let (mut entries, mut changes, mut slice) = (0, 0, TimeSlice::begin());
+    let mut entries = 0;
+    let mut changes = 0;
+    let mut slice = TimeSlice::begin();
     while let Some(row) = rows.try_next().await? {
         entries += 1;
         let (source, op): (&str, _) = (row.try_get("source")?, Op::from_log(row.try_get("op")?));
@@ -73,35 +68,39 @@ pub(super) async fn poll_one(
             on_change(op, &key);
         }
         // All tables share one sequence, so the others' entries take time to read too.
-        if changes > *limit || *is_shared && entries > *limit {
-            return Ok(Polled::Lost(Lost::Backlog));
+        if *is_shared && entries > *limit {
+            return Ok(PollResult::Deferred);
+        } else if changes > *limit {
+            return Ok(PollResult::Lost(Loss::Backlog));
         }
         last = row;
         slice.after_row().await;
     }
     let has_gaps = since.sequence + entries != last.try_get::<u64, _>("last")?;
-    Ok(if has_gaps { Polled::Lost(Lost::Epoch) } else { Polled::UpTo(cursor(&last)?) })
+    Ok(if has_gaps { PollResult::Lost(Loss::Epoch) } else { PollResult::UpTo(cursor(&last)?) })
 }
 
 /// A poll, and under the same snapshot the rows that refer to one that it has seen change.
 pub(super) async fn poll_with_references(
     connection: &mut SqliteConnection,
-    read: &Read<'_, Checked>,
+    read: &Read<'_, Profile>,
     mut on_change: impl FnMut(Op, &str),
-) -> Result<Polled, Error> {
+) -> Result<PollResult, Error> {
     sqlx::query("BEGIN").execute(&mut *connection).await?;
     let mut polled = poll_one(connection, read, &mut on_change).await?;
-    let (kind, mut count, mut slice) = (read.table.interest.kinds.as_one(), 0, TimeSlice::begin());
+    let kind = read.table.interest.kinds.as_one();
+    let mut count = 0;
+    let mut slice = TimeSlice::begin();
     for (source, query) in &read.table.references {
         let query = sqlx::query(AssertSqlSafe(&**query)).bind(read.since.sequence as i64);
         let mut rows = query.bind(source).fetch(&mut *connection);
-        while matches!(polled, Polled::UpTo(_))
+        while matches!(polled, PollResult::UpTo(_))
             && let Some(row) = rows.try_next().await?
         {
             key_text(kind, &row)?.inspect(|key| on_change(Op::Update, key));
             count += 1;
             if count > read.limit {
-                polled = Polled::Lost(Lost::Backlog);
+                polled = PollResult::Lost(Loss::Backlog);
             }
             slice.after_row().await;
         }

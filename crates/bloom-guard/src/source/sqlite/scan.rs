@@ -5,14 +5,7 @@ use futures_util::TryStreamExt;
 use sqlx::{AssertSqlSafe, Row, SqliteConnection};
 
 use super::expression::{is_key, key};
-use crate::{
-    Error, KeyKind, KeyKinds,
-    source::{
-        database::{Keys, OnKey},
-        deadline::TimeSlice,
-        tables::Tables,
-    },
-};
+use crate::{Error, KeyKind, KeyKinds, source::driver::*};
 
 pub(super) struct AllKeys {
     pub connection: SqliteConnection,
@@ -24,8 +17,8 @@ pub(super) struct AllKeys {
 impl Keys for AllKeys {
     async fn read(self: Box<Self>, on_key: OnKey<'_>) -> Result<(), Error> {
         let Self { mut connection, query, kind } = *self;
-        let (mut rows, mut slice) =
-            (sqlx::query(AssertSqlSafe(query)).fetch(&mut connection), TimeSlice::begin());
+        let mut rows = sqlx::query(AssertSqlSafe(query)).fetch(&mut connection);
+        let mut slice = TimeSlice::begin();
         while let Some(row) = rows.try_next().await? {
             match kind {
                 KeyKind::Integer => on_key(&row.try_get_unchecked::<i64, _>(0)?.to_be_bytes()),
@@ -37,7 +30,8 @@ impl Keys for AllKeys {
     }
 }
 
-pub(super) fn all_keys(tables: &Tables, kinds: KeyKinds) -> String {
-    let (table, key) = (tables.guarded.qualified(), key(&tables.guarded, ""));
+pub(super) fn all_keys(tables: &Description, kinds: KeyKinds) -> String {
+    let table = tables.guarded.qualified();
+    let key = key(&tables.guarded, "");
     format!("SELECT {key} AS key FROM {table} WHERE {}", is_key(kinds.as_one(), &key))
 }

@@ -3,14 +3,7 @@
 use sqlx::{AssertSqlSafe, SqliteConnection};
 
 use super::expression::key;
-use crate::{
-    Error, KeyKind, KeyKinds,
-    key::Fold,
-    source::{
-        sql::identifier,
-        tables::{Tables, Watched},
-    },
-};
+use crate::{Error, KeyKind, KeyKinds, key::Fold, source::driver::*};
 
 /// A row's `nonce` tells it from the row with the same `seq` in a restored copy of the file.
 const LOG: &str = "CREATE TABLE IF NOT EXISTS bloom_guard_log (
@@ -32,7 +25,7 @@ const PRUNER: &str =
          WHERE logged_at < datetime('now', '-2 hours'));
     END";
 
-const KEY_TYPES: &str = "Fix: use INTEGER for integers, TEXT for strings and BLOB for uuids";
+const KEY_TYPES: &str = "use INTEGER for integers, TEXT for strings and BLOB for uuids";
 
 struct Trigger {
     name: String,
@@ -41,7 +34,7 @@ struct Trigger {
 }
 
 impl Trigger {
-    /// It errs towards yes, since it does not parse the SQL.
+    /// True if it may raise that action. It can err towards true, since it does not parse the SQL.
     fn raises(&self, action: &str) -> bool {
         let sql = self.sql.to_ascii_uppercase();
         let words = sql.split(|c: char| !c.is_alphanumeric() && c != '_');
@@ -58,19 +51,18 @@ async fn installed_triggers(connection: &mut SqliteConnection) -> Result<Vec<Tri
 
 /// One key's triggers.
 pub(super) struct Triggers<'a> {
-    watched: &'a Watched,
+    watched: &'a KeyColumns,
     fold: Fold,
     /// Its names, as the log and error messages spell them.
     source: String,
 }
 
 impl<'a> Triggers<'a> {
-    pub(super) fn of(tables: &Tables, watched: &'a Watched) -> Self {
+    pub(super) fn of(tables: &Description, watched: &'a KeyColumns) -> Self {
         Self { watched, fold: tables.fold_of(watched), source: watched.to_string() }
     }
 
     pub(super) async fn install(&self, connection: &mut SqliteConnection) -> Result<(), Error> {
-        self.key_kinds(connection).await?;
         sqlx::query(LOG).execute(&mut *connection).await?;
         sqlx::query(PRUNER).execute(&mut *connection).await?;
         let installed = installed_triggers(connection).await?;
@@ -84,61 +76,59 @@ impl<'a> Triggers<'a> {
         Ok(())
     }
 
-    /// Fails if the triggers can't be relied on. Returns a warning if they should be mended.
     pub(super) async fn inspect(
         &self,
         connection: &mut SqliteConnection,
         kinds: KeyKinds,
-    ) -> Result<Option<String>, Error> {
-        const INSTALL: &str = "Fix: call `SqliteTable::install`";
-        let (source, found) = (&self.source, self.key_kinds(connection).await?);
-        if found != kinds {
-            return Err(Error::setup(format!(
-                "{source} holds {found}, but the guard's key is {kinds}. {KEY_TYPES}"
-            )));
-        }
+        findings: &mut Findings,
+    ) -> Result<(), Error> {
+        const INSTALL: &str = "call `SqliteTable::install`";
+        let source = &self.source;
         let installed = installed_triggers(connection).await?;
-        if !self.is_whole(&installed) {
-            let cause = format!("a trigger for {source} is missing or changed. {INSTALL}");
-            return Err(Error::setup(cause));
+        let Some(found) = self.key_kinds(connection, findings).await? else { return Ok(()) };
+        if found != kinds {
+            let cause = format!("{source} holds {found}, but the guard's key is {kinds}");
+            findings.fault(cause, KEY_TYPES);
+        } else if !self.is_whole(&installed) {
+            findings.fault(format!("a trigger for {source} is missing or changed"), INSTALL);
+        } else if let Some(later @ Trigger { name, .. }) = self.later_trigger(&installed) {
+            let cause = format!(
+                "the trigger {name:?} runs before those for {source}, and can keep them from running"
+            );
+            let fix = format!("{INSTALL}, which puts them first");
+            // A RAISE(FAIL) also ends the triggers of the statement that set its own trigger off.
+            match later.raises("IGNORE") || installed.iter().any(|any| any.raises("FAIL")) {
+                true => findings.fault(cause, fix),
+                false => findings.warn(cause, fix),
+            }
         }
-        let Some(later) = self.later_trigger(&installed) else { return Ok(None) };
-        let cause = format!(
-            "the trigger {:?} runs before those for {source}, and can keep them from running. \
-             {INSTALL}, which puts them first",
-            later.name,
-        );
-        // A RAISE(FAIL) also ends the triggers of the statement that set its own trigger off.
-        let raises_fail = installed.iter().any(|trigger| trigger.raises("FAIL"));
-        if later.raises("IGNORE") || raises_fail {
-            Err(Error::setup(cause))
-        } else {
-            Ok(Some(cause))
-        }
+        Ok(())
     }
 
+    /// `None` if no guard can follow one of the columns.
     pub(super) async fn key_kinds(
         &self,
         connection: &mut SqliteConnection,
-    ) -> Result<KeyKinds, Error> {
+        findings: &mut Findings,
+    ) -> Result<Option<KeyKinds>, Error> {
         let mut kinds = Vec::new();
         for column in &self.watched.columns {
-            kinds.push(self.kind(connection, &self.watched.with_column(column)).await?);
+            let kind = self.kind(connection, &self.watched.with_column(column)).await?;
+            kinds.push(kind.map_err(|fault| findings.faults.push(fault)).ok());
         }
-        KeyKinds::new(&kinds).ok_or_else(|| Error::setup("a key has one to three columns"))
+        Ok(kinds.into_iter().collect::<Option<Vec<_>>>().and_then(|kinds| KeyKinds::new(&kinds)))
     }
 
     async fn kind(
         &self,
         connection: &mut SqliteConnection,
-        column: &Watched,
-    ) -> Result<KeyKind, Error> {
+        column: &KeyColumns,
+    ) -> Result<Result<KeyKind, Fault>, Error> {
         let sql = "SELECT type FROM pragma_table_xinfo(?) WHERE name = ? COLLATE NOCASE";
         let declared = sqlx::query_scalar(sql).bind(&column.table).bind(&column.columns[0]);
-        let declared: String =
-            declared.fetch_optional(&mut *connection).await?.ok_or_else(|| {
-                Error::setup(format!("there is no column {column}. Fix: check both names"))
-            })?;
+        let Some::<String>(declared) = declared.fetch_optional(&mut *connection).await? else {
+            return Ok(Err(Fault::new(format!("there is no column {column}"), "check both names")));
+        };
         // A compound SELECT's column keeps the collation of its first part.
         let equals_a = |other: &str| {
             format!(
@@ -152,16 +142,18 @@ impl<'a> Triggers<'a> {
         let (ignores_case, ignores_spaces): (bool, bool) =
             sqlx::query_as(sql).fetch_one(connection).await?;
         if (ignores_case && !self.fold.ignores_case || ignores_spaces) && !self.fold.has_own() {
-            return Err(Error::setup(format!(
-                "{column} has a collation under which other spellings of a key match its row. \
-                 Fix: call `ignore_case` on the table for NOCASE, or `fold` for any other but BINARY"
+            return Ok(Err(Fault::new(
+                format!(
+                    "{column} has a collation under which other spellings of a key match its row"
+                ),
+                "call `ignore_case` on the table for NOCASE, or `fold` for any other but BINARY",
             )));
         }
-        kind_of(&declared)
-            .ok_or_else(|| Error::setup(format!("{column} has type {declared:?}. {KEY_TYPES}")))
+        let no_kind = || Fault::new(format!("{column} has type {declared:?}"), KEY_TYPES);
+        Ok(kind_of(&declared).ok_or_else(no_kind))
     }
 
-    /// Whether each of our triggers is in the database, word for word.
+    /// True if each of our triggers is in the database, word for word.
     fn is_whole(&self, installed: &[Trigger]) -> bool {
         self.triggers().iter().all(|(_, sql)| installed.iter().any(|trigger| trigger.sql == *sql))
     }
@@ -178,7 +170,8 @@ impl<'a> Triggers<'a> {
 
     fn triggers(&self) -> [(String, String); 3] {
         let table = identifier(&self.watched.table);
-        let (old, new) = (key(self.watched, "OLD."), key(self.watched, "NEW."));
+        let old = key(self.watched, "OLD.");
+        let new = key(self.watched, "NEW.");
         let source = self.source.replace('\'', "''");
         let log = |op: &str, key: &str, when: &str| {
             format!(
@@ -186,7 +179,8 @@ impl<'a> Triggers<'a> {
                  SELECT '{source}', '{op}', {key} WHERE {when};"
             )
         };
-        let (kept, changed) = (format!("{old} IS {new}"), format!("{old} IS NOT {new}"));
+        let kept = format!("{old} IS {new}");
+        let changed = format!("{old} IS NOT {new}");
         let update = [log("u", &new, &kept), log("d", &old, &changed), log("i", &new, &changed)];
         [
             ("INSERT", log("i", &new, "1")),

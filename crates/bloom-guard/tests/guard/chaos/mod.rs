@@ -354,15 +354,14 @@ async fn no_false_404_on_postgres() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+#[ignore = "it needs MySQL"]
 async fn no_false_404_on_mysql() {
-    if let Some(world) = World::on_mysql(Flavor::MySql, &[]).await {
-        assert_no_false_404(world).await;
-    }
+    assert_no_false_404(World::on_mysql(Flavor::MySql, &[]).await).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn no_false_404_on_mariadb() {
-    assert_no_false_404(World::on_mysql(Flavor::MariaDb, &[]).await.unwrap()).await;
+    assert_no_false_404(World::on_mysql(Flavor::MariaDb, &[]).await).await;
 }
 
 async fn assert_no_false_404(world: World) {
@@ -391,7 +390,7 @@ async fn assert_no_false_404(world: World) {
 /// takes out the cache's polls.
 #[tokio::test(flavor = "multi_thread")]
 async fn without_the_freshness_wait_it_finds_false_404s_and_stale_values() {
-    for world in [World::servers().await, World::on_mysql(Flavor::MariaDb, &[]).await.unwrap()] {
+    for world in [World::servers().await, World::on_mysql(Flavor::MariaDb, &[]).await] {
         let chaos = Chaos::start(world, 1, NEVER).await;
         let Record { false_404s, stale_values, .. } = &*chaos.record;
         eventually("it finds a 404", async || !false_404s.lock().unwrap().is_empty()).await;

@@ -46,14 +46,10 @@ pub(crate) struct Item {
 
 pub(crate) type Replica = ReadThrough<i64, Item>;
 
-/// The defaults, except that a slow machine does not open the gate and false positives are rare
-/// enough to name absent keys in a test.
+/// The defaults, except that a busy machine neither opens the gate nor fails a lookup.
 pub(crate) fn builder<K: RowKey>(source: impl Source<K>) -> GateBuilder<K> {
     logs::capture();
-    Gate::builder(source)
-        .evidence_deadline(PATIENT)
-        .lookup_deadline(PATIENT)
-        .false_positive_rate(1e-7)
+    Gate::builder(source).evidence_deadline(PATIENT).lookup_deadline(PATIENT)
 }
 
 pub(crate) async fn started<K: RowKey>(builder: GateBuilder<K>) -> Gate<K> {
@@ -64,7 +60,10 @@ pub(crate) async fn started<K: RowKey>(builder: GateBuilder<K>) -> Gate<K> {
 
 /// A gate on `items.id`, once `schema` has made that table.
 pub(crate) async fn gate_on(postgres: &Postgres, schema: &str) -> (PgTable, Gate<i64>) {
-    Schema::Current.gate_on(postgres, schema).await
+    postgres.run(schema).await;
+    let table = PgTable::new(postgres.pool(), "items", "id");
+    table.install().await.unwrap();
+    (table.clone(), started(builder(table)).await)
 }
 
 /// A read-through with a cache of its own.

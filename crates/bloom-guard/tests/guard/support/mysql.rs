@@ -16,15 +16,14 @@ pub(crate) struct MySqlServers {
 }
 
 impl MySqlServers {
-    pub(crate) async fn start(flavor: Flavor, settings: &[&str]) -> Option<Self> {
+    pub(crate) async fn start(flavor: Flavor, settings: &[&str]) -> Self {
         let (server, redis) = tokio::join!(MySql::start(flavor, settings), Redis::start());
-        let server = server?;
         let (to_server, to_redis) = tokio::join!(Proxy::to(server.port), Proxy::to(redis.port));
         let url = MySql::url_for("app", to_server.port);
         let handles = (0..20).map(|_| MySqlDatabase::connect(&url));
         let handles = futures_util::future::try_join_all(handles).await.unwrap();
         let (direct, unused_handles) = (server.pool(), handles.into());
-        Some(Self { server, redis, to_server, to_redis, direct, unused_handles })
+        Self { server, redis, to_server, to_redis, direct, unused_handles }
     }
 
     /// A handle that shares nothing with any other, as another process would have.

@@ -43,7 +43,6 @@ pub(crate) struct Servers {
     pub redis: Redis,
     pub to_postgres: Proxy,
     pub to_redis: Proxy,
-    pub schema: Schema,
     direct: PgPool,
 }
 
@@ -70,11 +69,11 @@ impl Servers {
 
 impl World {
     fn new(backends: Backends) -> Self {
-        Self { backends, brake: Brake::default(), key_set: KeySet::Bloom, local_bytes: 0 }
+        Self { backends, brake: Brake::default(), key_set: KeySet::Auto, local_bytes: 0 }
     }
 
-    pub(crate) fn with_exact_set(self) -> Self {
-        Self { key_set: KeySet::Exact, ..self }
+    pub(crate) fn with_bloom_filter(self) -> Self {
+        Self { key_set: KeySet::Bloom, ..self }
     }
 
     pub(crate) fn with_local_tier(self) -> Self {
@@ -86,29 +85,20 @@ impl World {
     }
 
     pub(crate) async fn servers_with(settings: &[&str]) -> Self {
-        Self::start(Schema::Current, settings).await
-    }
-
-    pub(crate) async fn on_schema(schema: Schema) -> Self {
-        Self::start(schema, &[]).await
-    }
-
-    async fn start(schema: Schema, settings: &[&str]) -> Self {
         let (postgres, redis) = tokio::join!(Postgres::start_with(settings), Redis::start());
         let (to_postgres, to_redis) = tokio::join!(Proxy::to(postgres.port), Proxy::to(redis.port));
         postgres.run(ITEMS).await;
-        schema.install(&postgres, "items", "id", None).await;
+        PgTable::new(postgres.pool(), "items", "id").install().await.unwrap();
         let direct = postgres.pool();
-        let servers = Servers { direct, schema, postgres, redis, to_postgres, to_redis };
+        let servers = Servers { direct, postgres, redis, to_postgres, to_redis };
         Self::new(Backends::Servers(Box::new(servers)))
     }
 
-    /// `None` if there is no such server.
-    pub(crate) async fn on_mysql(flavor: Flavor, settings: &[&str]) -> Option<Self> {
-        let servers = Box::new(MySqlServers::start(flavor, settings).await?);
+    pub(crate) async fn on_mysql(flavor: Flavor, settings: &[&str]) -> Self {
+        let servers = Box::new(MySqlServers::start(flavor, settings).await);
         let world = Self::new(Backends::MySql(servers));
         world.run(ITEMS).await;
-        Some(world)
+        world
     }
 
     pub(crate) async fn embedded() -> Self {
@@ -262,9 +252,10 @@ impl World {
             let source = servers.database().table(table, column);
             return builder(join.into_iter().fold(source, |source, (t, c)| source.joins(t, c)));
         }
-        let net = self.net();
-        let setup = net.schema.install(&net.postgres, table, column, join).await;
-        builder(PgTable::with_setup(net.pool(), setup))
+        let source = PgTable::new(self.net().pool(), table, column);
+        let source = join.into_iter().fold(source, |source, (t, c)| source.joins(t, c));
+        source.install().await.unwrap();
+        builder(source)
     }
 
     pub(crate) async fn replica(&self) -> Replica {

@@ -103,50 +103,19 @@ BEGIN
         OR EXISTS (SELECT FROM pg_snapshot_xip(since) x WHERE pg_visible_in_snapshot(x, horizon));
 END $$;
 
--- One follower's changes. The last row is either ('end', the next cursor) or ('lost', why there is
--- none). The planner settings keep it on the index, however stale the log's statistics are.
+-- The right to run this marks the roles that may follow the log, in every version of the schema.
+-- Only version 1's replicas call it, and the error makes them answer from the table.
 CREATE OR REPLACE FUNCTION bloom_guard.poll(
     source_ids int[], tables oid[], updates bool,
     since pg_snapshot, since_epoch text, since_fingerprint text, max_rows bigint
-) RETURNS TABLE (kind text, detail text)
-LANGUAGE plpgsql STABLE SECURITY DEFINER
-SET search_path = pg_catalog, pg_temp SET lock_timeout = '1s' SET jit = off
-SET enable_seqscan = off SET enable_bitmapscan = off SET plan_cache_mode = force_generic_plan AS $$
-DECLARE
-    present pg_snapshot := pg_current_snapshot();
-    source_id int;
-    found_rows bigint;
+) RETURNS TABLE (kind text, detail text) LANGUAGE plpgsql AS $$
 BEGIN
-    IF bloom_guard.current_epoch() IS DISTINCT FROM since_epoch
-       OR pg_snapshot_xmax(present) < pg_snapshot_xmax(since) THEN
-        detail := 'epoch';
-    ELSIF (bloom_guard.fingerprint_of(source_ids, tables, updates) = since_fingerprint) IS NOT TRUE THEN
-        detail := 'schema';
-    ELSIF bloom_guard.is_pruned(since, (SELECT horizon FROM bloom_guard.epoch WHERE only_row)) THEN
-        detail := 'pruned';
-    END IF;
-    FOREACH source_id IN ARRAY source_ids LOOP
-        EXIT WHEN detail IS NOT NULL;
-        CONTINUE WHEN NOT EXISTS (SELECT FROM bloom_guard.log_since(source_id, updates, since));
-        IF bloom_guard.may_see(source_id) THEN
-            RETURN QUERY SELECT * FROM bloom_guard.changes(source_id, updates, since) LIMIT max_rows + 1;
-            GET DIAGNOSTICS found_rows = ROW_COUNT;
-            max_rows := max_rows - found_rows;
-            detail := CASE WHEN max_rows < 0 THEN 'backlog' END;
-        ELSIF updates THEN
-            -- A cache can do without the keys, by dropping all that it holds.
-            RETURN QUERY SELECT 't', NULL;
-        ELSE
-            detail := 'schema';
-        END IF;
-    END LOOP;
-    kind := CASE WHEN detail IS NULL THEN 'end' ELSE 'lost' END;
-    detail := coalesce(detail, present::text);
-    RETURN NEXT;
+    RAISE feature_not_supported USING MESSAGE = 'bloom-guard''s schema is newer than this replica';
 END $$;
 
--- The same for many followers at once. Each entry is one source, with its follower's cursor, and
--- with its table if it wants the source's hash. The caller compares, and adds the hashes up.
+-- The changes for any number of followers. Each entry is one source, with its follower's cursor, and
+-- with its table if it wants the source's hash. The caller compares, and adds the hashes up. The
+-- planner settings keep it on the index, however stale the log's statistics are.
 --
 --   (0, 'now', the snapshot), (0, 'epoch', the epoch), (entry, 'hash', label and hash),
 --   (entry, 'lost', why), (entry, operation, key)

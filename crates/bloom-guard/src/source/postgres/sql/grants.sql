@@ -47,3 +47,13 @@ BEGIN
         EXECUTE format('COMMENT ON TABLE bloom_guard.sources IS %L', granted);
     END LOOP;
 END $$;
+
+-- Lets a role follow the log.
+CREATE OR REPLACE FUNCTION bloom_guard.grant_functions(role name) RETURNS void
+LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    EXECUTE format('GRANT USAGE ON SCHEMA bloom_guard TO %1$I; GRANT EXECUTE ON FUNCTION
+        bloom_guard.coverage, bloom_guard.renew_epoch, bloom_guard.head, bloom_guard.poll,
+        bloom_guard.prune, bloom_guard.log_health TO %1$I', role);
+    PERFORM bloom_guard.secure();
+END $$;

@@ -71,7 +71,7 @@ BEGIN
                    SELECT relowner FROM pg_trigger JOIN pg_class c ON c.oid = tgrelid
                     WHERE tgfoid = ours.oid AND relkind = 'p'
                    UNION
-                   -- Version 1 granted `poll`, and knew nothing of `follow`.
+                   -- Whoever may run `poll` gets `follow`, so an upgrade from version 1 keeps its roles.
                    SELECT grantee FROM ours poll, aclexplode(poll.proacl)
                     WHERE poll.proname = 'poll' AND ours.proname = 'follow' AND grantee <> 0
                ) needs (role)

@@ -2,7 +2,6 @@
 <<shared>>
 DECLARE
     version int;
-    budget CONSTANT text := current_setting('lock_timeout');
     -- The role that owns the schema's objects, and as which its functions run.
     keeper CONSTANT regrole := (SELECT relowner FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
                                  WHERE nspname = 'bloom_guard' AND relkind = 'r' ORDER BY c.oid LIMIT 1);
@@ -20,12 +19,6 @@ IF to_regnamespace('bloom_guard') IS NULL THEN
             ' Fix: GRANT CREATE ON DATABASE %I TO %I', current_database(), current_user);
     END IF;
     CREATE SCHEMA bloom_guard;
-END IF;
-IF attempt > 1 THEN
-    -- It may have been autovacuum that was in the way. Outwait it while nobody is held up yet.
-    SET LOCAL lock_timeout = '3s';
-    LOCK @named@ IN SHARE UPDATE EXCLUSIVE MODE;
-    PERFORM set_config('lock_timeout', budget, true);
 END IF;
 IF to_regclass('bloom_guard.state') IS NOT NULL THEN
     SELECT state.version INTO version FROM bloom_guard.state;
@@ -45,6 +38,9 @@ IF to_regproc('bloom_guard.fingerprint') IS NOT NULL THEN
     DROP FUNCTION bloom_guard.fingerprint;
     PERFORM bloom_guard.write_logger(s) FROM bloom_guard.sources s
       JOIN pg_proc p ON p.oid = to_regproc('bloom_guard.log_' || s.id) AND pg_has_role(proowner, 'USAGE');
+END IF;
+IF version < 3 THEN
+    DROP FUNCTION IF EXISTS bloom_guard.watch, bloom_guard.unwatch;
 END IF;
 PERFORM bloom_guard.secure();
 FOR i IN 1..cardinality(carried_ids) LOOP

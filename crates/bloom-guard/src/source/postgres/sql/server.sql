@@ -4,7 +4,7 @@ WITH functions AS (
     SELECT p.oid, proname, prosecdef, has_schema_privilege(n.oid, 'USAGE') AND has_function_privilege(p.oid, 'EXECUTE') AS may_run
       FROM pg_proc p JOIN pg_namespace n ON n.oid = pronamespace WHERE nspname = 'bloom_guard'
 ), needed (name) AS (
-    SELECT unnest('{coverage,renew_epoch,head,poll,prune}'::text[])
+    SELECT unnest('{coverage,renew_epoch,head,follow,prune}'::text[])
 )
 SELECT pg_postmaster_start_time()::text AS started_at,
        current_user::text AS role,
@@ -12,15 +12,14 @@ SELECT pg_postmaster_start_time()::text AS started_at,
        current_setting('server_version_num')::int AS server_version,
        getdatabaseencoding() = 'UTF8' AS is_utf8,
        EXISTS (SELECT FROM functions) AS is_installed,
-       EXISTS (SELECT FROM functions WHERE proname = 'fingerprint') AS is_schema_1,
-       NOT EXISTS (SELECT FROM functions WHERE proname = 'prune_if_overdue') AS is_before_3,
+       -- The role may not read `state`, so this goes by a function that came with version 3.
+       EXISTS (SELECT FROM functions WHERE proname = 'prune_if_overdue') AS is_current,
        has_function_privilege('pg_catalog.pg_control_system()', 'EXECUTE') AS may_identify,
        coalesce((
 @missing@
        ), (SELECT 'the function bloom_guard.' || name FROM needed
             WHERE name NOT IN (SELECT proname FROM functions) LIMIT 1)) AS missing,
        (SELECT bool_and(may_run) FROM functions JOIN needed ON name = proname) AS may_follow,
-       EXISTS (SELECT FROM functions WHERE proname = 'follow' AND may_run) AS may_share_polls,
        (SELECT min(proname::text) FROM functions
          WHERE prosecdef AND has_function_privilege('public', oid, 'EXECUTE')) AS public_function,
        (SELECT min(pubname::text) FROM pg_publication WHERE puballtables) AS publication

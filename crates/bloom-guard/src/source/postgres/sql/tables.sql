@@ -63,11 +63,7 @@ IF NOT (is_whole AND is_current) THEN
     CREATE TABLE IF NOT EXISTS bloom_guard.state (
         only_row bool PRIMARY KEY DEFAULT true CHECK (only_row),
         version int NOT NULL,
-        retention interval NOT NULL DEFAULT '1 hour',
-        -- Nothing reads these three. Version 1's install SQL fails without them.
-        horizon pg_snapshot,
-        next_horizon pg_snapshot,
-        next_horizon_at timestamptz
+        retention interval NOT NULL DEFAULT '1 hour'
     );
     CREATE TABLE IF NOT EXISTS bloom_guard.sources (
         id int GENERATED ALWAYS AS IDENTITY PRIMARY KEY,

@@ -135,12 +135,13 @@ BEGIN
     PERFORM bloom_guard.hide_from_publications(false);
 END $$;
 
--- Version 1's install SQL calls this.
-CREATE OR REPLACE FUNCTION bloom_guard.watch(watched regclass, watched_column name, updates bool)
-RETURNS void LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
-    SELECT bloom_guard.key_kind(watched, ARRAY[watched_column], false, false);
-    SELECT bloom_guard.watch_key(watched, watched_column, ARRAY[watched_column], updates);
-$$;
+CREATE OR REPLACE FUNCTION bloom_guard.require_same(kinds text[], other_kinds text[], cause text)
+RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF kinds <> other_kinds THEN
+        RAISE datatype_mismatch USING MESSAGE = cause || '. Fix: name the columns that hold the same values';
+    END IF;
+END $$;
 
 -- Records that a watched table's column holds the keys of another.
 CREATE OR REPLACE FUNCTION bloom_guard.link(joined regclass, joined_column name, guarded regclass, guarded_column name)
@@ -156,16 +157,6 @@ BEGIN
     END IF;
 END $$;
 
--- Removes a column's triggers and leaves the schema. Version 1's uninstall SQL calls it.
-CREATE OR REPLACE FUNCTION bloom_guard.unwatch(watched regclass, watched_column name)
-RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp SET client_min_messages = warning AS $$
-DECLARE
-    logger regprocedure;
-BEGIN
-    FOR logger IN SELECT DISTINCT tgfoid FROM bloom_guard.sources s
-                    JOIN pg_trigger ON tgrelid = watched AND tgfoid = to_regproc('bloom_guard.log_' || s.id)
-                   WHERE key_column = watched_column
-    LOOP
-        EXECUTE format('DROP FUNCTION %s CASCADE', logger);
-    END LOOP;
-END $$;
+-- Runs one guard's calls of the functions above with the caller's own rights, once it gets the locks.
+CREATE OR REPLACE FUNCTION bloom_guard.install(tables text[], calls text) RETURNS void LANGUAGE plpgsql AS $$
+@install@$$;

@@ -1,0 +1,16 @@
+//! What any database must do. `traits.rs` has the duties, and the other files their vocabulary.
+
+mod advice;
+mod change;
+mod cursor;
+mod description;
+mod fault;
+mod long_work;
+#[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
+pub(crate) mod sql;
+mod traits;
+
+pub use self::fault::Fault;
+pub(crate) use self::{
+    advice::*, change::*, cursor::*, description::*, fault::Findings, long_work::*, traits::*,
+};

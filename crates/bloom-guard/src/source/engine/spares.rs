@@ -1,0 +1,76 @@
+//! Connections for work that must not hold up the shared poll. They are open only while in use.
+
+use std::{sync::Arc, time::Duration};
+
+use futures_util::future::select_all;
+use tokio::{
+    sync::{Mutex, MutexGuard},
+    time::{sleep, timeout},
+};
+
+use super::connection::ManagedConnection;
+use crate::{Error, restarts::Restarts, source::driver::*, timing::jitter};
+
+const SPARES: usize = 4;
+const WAIT_DEADLINE: Duration = Duration::from_secs(3);
+/// A follower that retries once a second keeps its connection.
+const KEPT_OPEN: Duration = Duration::from_millis(1200);
+
+pub(super) struct Spares<D: Driver> {
+    connections: [Mutex<ManagedConnection<D>>; SPARES],
+    /// The poller's, which does the work if the server has no room for a spare.
+    shared: Arc<Mutex<ManagedConnection<D>>>,
+}
+
+impl<D: Driver> Spares<D> {
+    pub(super) fn new(driver: &Arc<D>, shared: Arc<Mutex<ManagedConnection<D>>>) -> Self {
+        Self {
+            connections: [(); SPARES].map(|()| Mutex::new(ManagedConnection::new(driver.clone()))),
+            shared,
+        }
+    }
+
+    /// The first that is free, which is also the likeliest to be open.
+    pub(super) async fn borrow(&self) -> Result<MutexGuard<'_, ManagedConnection<D>>, Error> {
+        let first_free =
+            select_all(self.connections.iter().map(|connection| Box::pin(connection.lock())));
+        let borrowed = timeout(WAIT_DEADLINE, first_free).await;
+        let mut spare = borrowed.map_err(|_| Error::timed_out("the database", WAIT_DEADLINE))?.0;
+        let Err(error) = spare.ensure_connected().await else { return Ok(spare) };
+        drop(spare);
+        let shared = timeout(KEPT_OPEN, self.shared.lock()).await;
+        shared.ok().filter(|shared| shared.is_connected()).ok_or(error)
+    }
+
+    pub(super) async fn close_unused(self: Arc<Self>) {
+        loop {
+            sleep(KEPT_OPEN / 4).await;
+            for mut connection in
+                self.connections.iter().filter_map(|connection| connection.try_lock().ok())
+            {
+                connection.close_if_unused_for(KEPT_OPEN);
+            }
+        }
+    }
+
+    pub(super) async fn prune_log(self: Arc<Self>, restarts: Restarts)
+    where
+        D::Connection: ChangeLog,
+    {
+        /// This keeps pruning out of the way of a start from a snapshot.
+        const FIRST_PAUSE: Duration = Duration::from_millis(500);
+        const SHORTEST_PAUSE: Duration = Duration::from_millis(50);
+        const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(10);
+
+        sleep(FIRST_PAUSE).await;
+        loop {
+            let pruned = async { self.borrow().await?.prune().await };
+            let pruned = restarts.catch("the task that prunes", pruned).await.flatten();
+            let pause = pruned.unwrap_or_else(|cause: Error| {
+                tracing::warn!(%cause, "the change log was not pruned");
+                PAUSE_AFTER_FAILURE
+            });
+            sleep(jitter(pause.max(SHORTEST_PAUSE))).await;
+        }
+    }
+}

@@ -1,0 +1,154 @@
+//! A source in memory, for the state machines' tests on a paused clock.
+
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Mutex, MutexGuard},
+    time::Duration,
+};
+
+use async_trait::async_trait;
+use tokio::time::sleep;
+
+use crate::{Error, KeyKinds, source::*, sync::lock};
+
+/// Each gate that follows it does so as a replica of its own.
+#[derive(Clone, Default)]
+pub(crate) struct Fake(Arc<Mutex<State>>);
+
+#[derive(Default)]
+pub(crate) struct State {
+    pub rows: BTreeMap<i64, &'static str>,
+    pub log: Vec<i64>,
+    pub fingerprint: u32,
+    /// Every call takes this long, and then fails with this error.
+    pub delay: Duration,
+    pub error: Option<Error>,
+    /// It takes no new connection.
+    pub is_full: bool,
+    /// Every poll panics.
+    pub panics: bool,
+    pub lifetime: Option<Duration>,
+    pub connects: usize,
+    pub polls: usize,
+}
+
+impl Fake {
+    pub(crate) fn state(&self) -> MutexGuard<'_, State> {
+        lock(&self.0)
+    }
+
+    /// Writes a row, or deletes it.
+    pub(crate) fn write(&self, key: i64, value: Option<&'static str>) {
+        let mut state = self.state();
+        match value {
+            Some(value) => state.rows.insert(key, value),
+            None => state.rows.remove(&key),
+        };
+        state.log.push(key);
+    }
+
+    fn now(&self) -> Cursor {
+        let state = self.state();
+        let sequence = state.log.len() as u64;
+        let fingerprint = state.fingerprint.to_string();
+        Cursor { sequence, fingerprint, ..Cursor::default() }
+    }
+
+    async fn round_trip(&self) -> Result<(), Error> {
+        let delay = self.state().delay;
+        if !delay.is_zero() {
+            sleep(delay).await;
+        }
+        self.state().error.clone().map_or(Ok(()), Err)
+    }
+}
+
+impl Source<i64> for Fake {}
+
+impl ToHandle for Fake {
+    fn to_handle(&self) -> TableHandle {
+        engine(self.clone()).table(Description::new("fake", "id"))
+    }
+}
+
+#[async_trait]
+impl Driver for Fake {
+    type Connection = Self;
+
+    async fn connect(&self) -> Result<Self, Error> {
+        let mut state = self.state();
+        state.connects += 1;
+        if state.is_full { Err(Error::unavailable("it is full")) } else { Ok(self.clone()) }
+    }
+
+    fn connection_lifetime(&self) -> Option<Duration> {
+        self.state().lifetime
+    }
+}
+
+#[async_trait]
+impl Connection for Fake {
+    type Profile = ();
+
+    async fn inspect(
+        &mut self,
+        _: &Description,
+        kinds: Option<KeyKinds>,
+        _: Needs,
+        _: &mut Findings,
+    ) -> Result<Option<((), KeyKinds)>, Error> {
+        self.round_trip().await.map(|()| Some(()).zip(kinds))
+    }
+
+    async fn begin_scan(self, _: &Description, _: KeyKinds) -> Result<Option<Scan>, Error> {
+        self.round_trip().await?;
+        Ok(Some(Scan { cursor: self.now(), count: 0, keys: Box::new(self) }))
+    }
+}
+
+#[async_trait]
+impl ChangeLog for Fake {
+    fn origin((): &()) -> String {
+        String::new()
+    }
+
+    async fn head(&mut self, _: &Description, _: Interest) -> Result<((), Cursor), Error> {
+        self.round_trip().await.map(|()| ((), self.now()))
+    }
+
+    async fn poll(
+        &mut self,
+        reads: &[Read<'_, ()>],
+        on_change: OnChange<'_>,
+    ) -> Result<Vec<PollResult>, Error> {
+        self.state().polls += 1;
+        let panics = self.state().panics;
+        assert!(!panics, "the source was told to panic");
+        let now = self.now();
+        self.round_trip().await?;
+        let poll = |(index, Read { since, verifies, .. }): (usize, &Read<'_, ()>)| {
+            if *verifies && now.fingerprint != since.fingerprint {
+                return PollResult::Lost(Loss::Schema);
+            }
+            let state = self.state();
+            for key in &state.log[since.sequence as usize..now.sequence as usize] {
+                let op = if state.rows.contains_key(key) { Op::Insert } else { Op::Delete };
+                on_change(index, op, &key.to_string());
+            }
+            PollResult::UpTo(Cursor { sequence: now.sequence, ..(*since).clone() })
+        };
+        Ok(reads.iter().enumerate().map(poll).collect())
+    }
+
+    async fn prune(&mut self) -> Result<Duration, Error> {
+        self.round_trip().await.map(|()| Duration::from_secs(3600))
+    }
+}
+
+#[async_trait]
+impl Keys for Fake {
+    async fn read(self: Box<Self>, on_key: OnKey<'_>) -> Result<(), Error> {
+        self.state().rows.keys().for_each(|key| on_key(&key.to_be_bytes()));
+        Ok(())
+    }
+}
