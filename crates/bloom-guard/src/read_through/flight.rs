@@ -111,7 +111,7 @@ impl<K: RowKey, V: Value> Flight<K, V> {
             let is_late = Instant::now() > gives_up_at;
             if steps.is_empty() {
                 return;
-            } else if !is_late && steps.iter().all(|step| matches!(step, Step::Wait)) {
+            } else if !is_late && matches!(steps[..], [Step::Wait]) {
                 sleep(backoff.next()).await;
             } else if is_late || !steps.iter().any(|step| matches!(step, Step::Reread)) {
                 // One more key in a query costs less than waiting for another replica's load of it.

@@ -36,24 +36,39 @@ impl<K: RowKey, V: Value> Stages<K, V> {
     ) -> Vec<Reply<V>> {
         let local: Vec<_> = requests.iter().map(|one| self.read_local(one, arrival)).collect();
         let rest = requests.iter().zip(&local).filter(|(_, answer)| answer.is_none());
-        let mut sightings = self.look_up(rest.map(|(request, _)| request).collect()).await;
-        let mut replies = Vec::new();
-        if self.has_query_for_many() {
-            replies = self.resolve(std::mem::take(&mut sightings), arrival).await;
-        }
-        while !sightings.is_empty() {
-            let is_late = arrival.elapsed() > self.controls.limit.deadline;
-            let some = sightings.drain(..SINGLE_LOADS.min(sightings.len())).map(|one| async move {
-                match one {
-                    (_, Sighting::Value(value)) => vec![Ok(Answer::cached(value, arrival))],
-                    _ if is_late => vec![Err(self.timed_out())],
-                    one => self.resolve(vec![one], arrival).await,
-                }
-            });
-            replies.extend(join_all(some).await.into_iter().flatten());
-        }
+        let sightings = self.look_up(rest.map(|(request, _)| request).collect()).await;
+        let replies = match self.has_query_for_many() {
+            true => self.resolve(sightings, arrival).await,
+            false => self.resolve_singly(sightings, arrival).await,
+        };
         let mut replies = replies.into_iter();
         local.into_iter().filter_map(|answer| answer.map(Ok).or_else(|| replies.next())).collect()
+    }
+
+    /// Like `resolve`, with a flight for each key.
+    async fn resolve_singly(
+        self: &Arc<Self>,
+        sightings: Vec<(&Request<K>, Sighting<V>)>,
+        arrival: Instant,
+    ) -> Vec<Reply<V>> {
+        // What needs no load goes first, so that it takes no load's turn and can't be late.
+        let mut open: Vec<_> = sightings.into_iter().enumerate().collect();
+        open.sort_by_key(|(_, (_, found))| {
+            !matches!(found, Sighting::Value(_) | Sighting::Placeholder(_))
+        });
+        let mut replies = Vec::new();
+        while !open.is_empty() {
+            let is_late = arrival.elapsed() > self.controls.limit.deadline;
+            let some = open.drain(..SINGLE_LOADS.min(open.len())).map(|(at, one)| async move {
+                match is_late {
+                    true => (at, Err(self.timed_out())),
+                    false => (at, self.resolve(vec![one], arrival).await.remove(0)),
+                }
+            });
+            replies.extend(join_all(some).await);
+        }
+        replies.sort_by_key(|(at, _)| *at);
+        replies.into_iter().map(|(_, reply)| reply).collect()
     }
 
     fn read_local(self: &Arc<Self>, request: &Request<K>, arrival: Instant) -> Option<Answer<V>> {

@@ -69,6 +69,18 @@ mod flight {
     }
 
     #[tokio::test(start_paused = true)]
+    async fn a_batch_loads_four_misses_at_once_however_many_hits_lie_between_them() {
+        let world = world();
+        let keys: Vec<i64> = (1..=500).collect();
+        keys.iter().for_each(|key| world.0.write(*key, Some("old")));
+        let replica = replica(&world, LOAD).await;
+        join_all(keys.iter().filter(|key| *key % 10 != 0).map(|key| value(&replica, *key))).await;
+        let began = Instant::now();
+        assert!(replica.get_many(&keys).await.unwrap().iter().all(Result::is_ok));
+        assert!(began.elapsed() <= LOAD * 14, "{:?}", began.elapsed());
+    }
+
+    #[tokio::test(start_paused = true)]
     async fn a_late_joiner_takes_no_absence_from_before_its_arrival() {
         let world = world();
         let replica = replica(&world, LOAD).await;

@@ -182,6 +182,17 @@ async fn ddl_is_noticed_and_the_keys_place_is_read_again(world: World) {
     until_gate(&gate, GateState::Broken).await;
 }
 
+/// MySQL has no such names.
+#[tokio::test]
+async fn a_swap_is_noticed_if_its_names_begin_with_a_dot() {
+    let world = World::on_mysql(Flavor::MariaDb, &[]).await;
+    let gate = gate(&world).await;
+    let swap = "CREATE TABLE copy LIKE items; INSERT INTO copy VALUES (500, '');
+                RENAME TABLE copy TO next, .items TO old, next TO .items";
+    world.my().server.run(swap).await;
+    assert_survives(&gate, 500).await;
+}
+
 async fn a_row_that_is_logged_without_its_key_is_noticed(world: World) {
     world
         .run(

@@ -215,3 +215,19 @@ async fn schema_2s_install_undoes_no_upgrade_and_the_keys_type_is_free_afterward
     assert_eq!(old.postgres.number(VERSION).await, 3);
     old.postgres.run("ALTER TABLE items ALTER id TYPE int").await;
 }
+
+#[tokio::test]
+async fn a_stored_migration_still_runs_on_the_current_schema_and_undoes_nothing() {
+    for schema in Schema::EARLIER {
+        let postgres = Postgres::start().await;
+        let (_, gate) = gate_on(&postgres, &format!("{ITEMS} CREATE TABLE shops (id int)")).await;
+        for table in ["items", "shops"] {
+            schema.install(&postgres, table).await;
+        }
+        let shops = started(builder(PgTable::new(postgres.pool(), "shops", "id"))).await;
+        postgres.run("INSERT INTO items VALUES (500, ''); INSERT INTO shops VALUES (501)").await;
+        assert_survives(&gate, 500).await;
+        assert_survives(&shops, 501).await;
+        assert_eq!((gate.status().builds(), postgres.number(VERSION).await), (1, 3));
+    }
+}

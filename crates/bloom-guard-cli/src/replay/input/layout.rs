@@ -56,6 +56,8 @@ pub(super) struct Columns {
     pub status: Option<usize>,
     /// True if every id is a whole number, so that a data frame's `7.0` stands for 7.
     pub are_whole: bool,
+    /// If false, a word among the numbers, uuids or paths is something else, such as a total.
+    pub has_text: bool,
 }
 
 impl Columns {
@@ -107,7 +109,16 @@ impl Columns {
         })?;
         let is_whole = |cell: &String| without_zero_fraction(cell).parse::<i64>().is_ok();
         let are_whole = cells(wanted).all(is_whole);
-        Ok(Self { count, wanted, method: named(&METHODS), status: named(&STATUSES), are_whole })
+        let has_text =
+            cells(wanted).filter(|cell| is_text(cell)).count() * 2 >= cells(wanted).count();
+        Ok(Self {
+            count,
+            wanted,
+            method: named(&METHODS),
+            status: named(&STATUSES),
+            are_whole,
+            has_text,
+        })
     }
 }
 
@@ -126,7 +137,7 @@ fn is_path(cell: &str) -> bool {
     Request::parse(cell).is_ok()
 }
 
-fn is_text(cell: &str) -> bool {
+pub(super) fn is_text(cell: &str) -> bool {
     let is_number =
         cell.ends_with(|last: char| last.is_ascii_digit()) && cell.parse::<f64>().is_ok();
     !is_number && !is_path(cell) && Uuid::parse_str(cell).is_err()

@@ -83,6 +83,9 @@ impl<'a> Rows<'a> {
                 return Row::Blank(line.unreadable("has more columns than the header"));
             }
             None => return Row::Blank(line.unreadable("has nothing in that column")),
+            Some(value) if is_table && !self.columns.has_text && layout::is_text(value) => {
+                Err("is not like the others in its column")
+            }
             Some(value) => self.interpret_value(value, is_table),
         };
         match value {

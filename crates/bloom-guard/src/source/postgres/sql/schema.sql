@@ -39,9 +39,6 @@ IF to_regproc('bloom_guard.fingerprint') IS NOT NULL THEN
     PERFORM bloom_guard.write_logger(s) FROM bloom_guard.sources s
       JOIN pg_proc p ON p.oid = to_regproc('bloom_guard.log_' || s.id) AND pg_has_role(proowner, 'USAGE');
 END IF;
-IF version < 3 THEN
-    DROP FUNCTION IF EXISTS bloom_guard.watch, bloom_guard.unwatch;
-END IF;
 PERFORM bloom_guard.secure();
 FOR i IN 1..cardinality(carried_ids) LOOP
     PERFORM bloom_guard.keep_fingerprints(carried_ids[i], carried_prints[i * 2 - 1], carried_prints[i * 2]);

@@ -135,6 +135,14 @@ BEGIN
     PERFORM bloom_guard.hide_from_publications(false);
 END $$;
 
+-- Users' migrations hold version 1's install SQL, which calls this. One may run after another
+-- service has installed a later version in the same database.
+CREATE OR REPLACE FUNCTION bloom_guard.watch(watched regclass, watched_column name, updates bool)
+RETURNS void LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
+    SELECT bloom_guard.key_kind(watched, ARRAY[watched_column], false, false);
+    SELECT bloom_guard.watch_key(watched, watched_column, ARRAY[watched_column], updates);
+$$;
+
 CREATE OR REPLACE FUNCTION bloom_guard.require_same(kinds text[], other_kinds text[], cause text)
 RETURNS void LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
