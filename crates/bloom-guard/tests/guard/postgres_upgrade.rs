@@ -57,7 +57,8 @@ impl Deployment {
     }
 
     async fn restart(&self) -> Gate<i64> {
-        started(builder(self.table()).snapshot_path(self.snapshot.path())).await
+        let gate = builder(self.table()).false_positive_rate(0.001);
+        started(gate.snapshot_path(self.snapshot.path())).await
     }
 }
 

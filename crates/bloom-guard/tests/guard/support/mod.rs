@@ -46,10 +46,14 @@ pub(crate) struct Item {
 
 pub(crate) type Replica = ReadThrough<i64, Item>;
 
-/// The defaults, except that a busy machine neither opens the gate nor fails a lookup.
+/// The defaults, except that a busy machine neither opens the gate nor fails a lookup, and that a Bloom
+/// filter's false positives are rare enough to name absent keys in a test.
 pub(crate) fn builder<K: RowKey>(source: impl Source<K>) -> GateBuilder<K> {
     logs::capture();
-    Gate::builder(source).evidence_deadline(PATIENT).lookup_deadline(PATIENT)
+    Gate::builder(source)
+        .evidence_deadline(PATIENT)
+        .lookup_deadline(PATIENT)
+        .false_positive_rate(1e-7)
 }
 
 pub(crate) async fn started<K: RowKey>(builder: GateBuilder<K>) -> Gate<K> {
